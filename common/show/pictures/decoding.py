@@ -180,7 +180,8 @@ def draw_pages(table: np.ndarray, lengths: Sequence[int], page_size: int, pages:
     axes = _canvas(2.7, (-1.3, pages + 0.1), (-0.6, 4.6))
     width = pages / len(table)
     for page in range(pages):
-        box(axes, (page, 3, 1, 1), facecolor=PALE, linewidth=2)
+        box(axes, (page, 3, 1, 1), facecolor=PALE, zorder=0)
+        box(axes, (page, 3, 1, 1), fill=False, linewidth=2)
         axes.text(page + 0.5, 4.15, str(page), ha="center", va="top", size=9)
     for sequence, (row, length, colour) in enumerate(zip(table, lengths, itertools.cycle(_COLOURS))):
         left = (sequence + 0.5) * width - 0.4 * len(row)
@@ -189,7 +190,7 @@ def draw_pages(table: np.ndarray, lengths: Sequence[int], page_size: int, pages:
             keys = min(page_size, length - column * page_size)
             box(axes, (left + 0.8 * column, 0, 0.8, 0.8), str(page), facecolor=colour if keys > 0 else PALE)
             if keys > 0:
-                box(axes, (page, 3, keys / page_size, 1), facecolor=colour, linewidth=2)
+                box(axes, (page, 3, keys / page_size, 1), facecolor=colour, linewidth=0, zorder=0.5)
                 first = column * page_size
                 axes.text(page + 0.5, 3.5, f"{first}-{first + keys - 1}", ha="center", va="center", size=9)
                 _arrow(axes, (left + 0.8 * column + 0.4, 0.8), (page + 0.5, 3), GREY)

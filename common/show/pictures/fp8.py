@@ -70,24 +70,23 @@ def draw_long_sums(card: ByLength, emulated: ByLength, labels: Mapping[str, str]
         rings = axes.plot(*_points(emulated, name), "o", color=INK, fillstyle="none", markersize=9)
     rings[0].set_label("the emulator")
     _label_lengths(axes, [*map(int, card)], "keys")
-    axes.set(ylabel="mean of O, over the exact mean", ylim=(0, 1.06))
+    axes.set(ylabel="share of the exact mean", ylim=(0, 1.06))
     axes.set_title(origin, fontweight="normal")
-    axes.legend(loc="lower left")
+    axes.legend(loc="lower left", frameon=True, framealpha=1, edgecolor="none")
 
 
 def draw_gain(errors: ByLength, before: str, after: str, origin: str) -> None:
-    figure, (left, right) = plt.subplots(1, 2, figsize=(WIDTH, 3))
+    figure, (left, right) = plt.subplots(1, 2, figsize=(WIDTH, 3.4))
     (lengths, high), (_, low) = _points(errors, before), _points(errors, after)
     left.plot(lengths, high, ".-", color=RED, label=before)
     left.plot(lengths, low, ".-", color=BLUE, label=after)
     left.set(ylabel="RMS error", ylim=(0, None))
-    left.legend(loc="upper left")
     right.plot(lengths, np.divide(high, low), ".-", color=INK, label="these kernels")
     right.axhline(2.6, color=GREY, linestyle="--", label="the paper, at a length not given")
-    right.set(ylabel="the first over the second", ylim=(1, None))
-    right.legend(loc="lower right")
+    right.set(ylabel="ratio of the two errors", ylim=(1, None))
     for axes in (left, right):
         _label_lengths(axes, lengths, "length")
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
     figure.suptitle(origin, size=10)
 
 
