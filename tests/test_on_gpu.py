@@ -187,17 +187,12 @@ def test_compute_sanitizer_finds_nothing(tool, part, backend):
         pytest.skip("These stages are not built for this GPU.")
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not installed.")
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", sys.executable, "-c"]
-    # Without CuPy's pool each tensor is an allocation of its own, whose bounds the sanitizer knows.
-    command += [
-        "import cupy, common.cli; cupy.cuda.set_allocator(None); common.cli.main()",
-        "check",
-        *(stage.name for stage in stages),
-    ]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", sys.executable, "-m", "tests.sanitized"]
+    command += [stage.name for stage in stages]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this GPU or this sandbox.")
     reports = "\n".join(line for line in run.stdout.splitlines() if line.startswith("====="))
     assert run.returncode == 0, reports[:3000] + run.stderr[-3000:]
-    assert "the emulator" not in run.stdout and f"{stages[-1].name} on" in run.stdout
+    assert all(f"{stage.name} is right" in run.stdout for stage in stages)
     assert "ERROR SUMMARY: 0 errors" in run.stdout or "0 hazards displayed (0 errors, 0 warnings)" in run.stdout

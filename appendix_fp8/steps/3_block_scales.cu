@@ -126,8 +126,9 @@ DEVICE void post_job(const Shared& smem, u32 round, const Job& job) {
 
 DEVICE Job await_job(const Shared& smem, u32 round) {
   smem.Q.wait(round);
-  const uint4 words = load_shared(smem.mailbox(round));
-  return {{int(words.x), int(words.y), int(words.z)}, __shfl_sync(ALL_LANES, int(words.w), 0)};
+  const uint4 words = lane() == 0 ? load_shared(smem.mailbox(round)) : uint4{};  // Lane 0 will release it.
+  auto uniform = [](int word) INLINE { return __shfl_sync(ALL_LANES, word, 0); };
+  return {{uniform(words.x), uniform(words.y), uniform(words.z)}, uniform(words.w)};
 }
 
 // ---- The producer

@@ -1,8 +1,7 @@
-// Part 9, step 12: the next job is drawn early.
+// Part 9, step 12: the producer is elected, and draws its next job early.
 //
-// An atomic and a few divisions keep one thread busy for about as long as a step takes. The producer now
-// does them while it would be waiting for the last slot of V, and the next job's copies start on time.
-// Holding two jobs takes more than its own few registers, so it is now chosen with elect_one.
+// With elect_one the compiler knows that one lane runs, and starts each copy with no loop around it. That is
+// nearly all of the gain. The draw moves to where the producer would be waiting for the last slot of V.
 #include "copy.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
@@ -125,8 +124,9 @@ DEVICE void post_job(const Shared& smem, u32 round, const Job& job) {
 
 DEVICE Job await_job(const Shared& smem, u32 round) {
   smem.Q.wait(round);
-  const uint4 words = load_shared(smem.mailbox(round));
-  return {{int(words.x), int(words.y), int(words.z)}, __shfl_sync(ALL_LANES, int(words.w), 0)};
+  const uint4 words = lane() == 0 ? load_shared(smem.mailbox(round)) : uint4{};  // Lane 0 will release it.
+  auto uniform = [](int word) INLINE { return __shfl_sync(ALL_LANES, word, 0); };
+  return {{uniform(words.x), uniform(words.y), uniform(words.z)}, uniform(words.w)};
 }
 
 // ---- The producer
