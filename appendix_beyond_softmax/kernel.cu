@@ -55,13 +55,14 @@ struct Pair {
   int index;
   Shelf<AS_A> S = {smem_base() + BUFFERS * BUFFER_BYTES + index * PAIR_BYTES};
   Shelf<AS_A> E = {S.start + KEY_SIDE * SQUARE_BYTES};
-
-  // Or the partner could read E before it is written, or S could be overwritten while it is being read.
-  DEVICE void meet() const { named_barrier_wait(1 + index, 64); }
 };
 
 // Or a warp could read a buffer or S before it is there, or overwrite a buffer or E while it is being read.
 DEVICE void begin_chunk() { named_barrier_wait(0, THREADS); }
+
+// Or a partner could read E before it is written, or S could be overwritten while it is being read.
+// A barrier for each pair would do. It is no faster, and with it racecheck overlooks begin_chunk.
+DEVICE void hand_over() { named_barrier_wait(0, THREADS); }
 
 // ---- The three jobs
 
@@ -83,6 +84,7 @@ DEVICE void copy_chunks(const DeltaHead& head, const Summary* summaries, int col
       }
     }
     cp_async_commit();
+    if (chunk >= 0) hand_over();
   }
 }
 
@@ -129,7 +131,7 @@ DEVICE void carry_state(const DeltaHead& head, Pair pair, int column, int chunks
       E_decayed[i] = E[i].map([&](float x, int, int c) INLINE { return x * decay[c]; }).rounded();
       pair.E.store(i, E[i].rounded());
     }
-    pair.meet();
+    hand_over();
 
     // S^T += (diag(to_end) E)^T K
     UNROLL for (int i = 0; i < SIDE; i++) {
@@ -158,7 +160,7 @@ DEVICE void write_outputs(const DeltaHead& head, Pair pair, int column, int chun
       const Square S = pair.S.load(k);
       UNROLL for (int i = 0; i < SIDE; i++) O[i].add_product(in.Q.load<AS_A>(i, k), S);
     }
-    pair.meet();
+    hand_over();
 
     Square E[SIDE];
     UNROLL for (int i = 0; i < SIDE; i++) {
@@ -169,8 +171,7 @@ DEVICE void write_outputs(const DeltaHead& head, Pair pair, int column, int chun
       UNROLL for (int j = 0; j <= i; j++) O[i].add_product(in.P.load(triangle(i, j)), E[j]);
     }
 
-    // Neighbouring lanes swap a register, so that each has four adjacent columns and a store fills whole
-    // sectors.
+    // Neighbouring lanes swap a register. Each then has four adjacent columns, and stores fill sectors.
     uint2 fours[CHUNK / 8];
     UNROLL for (int i = 0; i < SIDE; i++) {
       const Square out = O[i].map([&](float x, int, int) INLINE { return x * scale; }).rounded();

@@ -138,7 +138,7 @@ BUGS = {
     "no floor under g": ("if (g[i] < FORGET_ALL) g[i] = FORGET_ALL;", "", "not finite"),
     "a term missing from the inverse": ("if (k <= i) sum", "if (k == i) sum", "O is wrong"),
     "padding that decays the state": ("* LOG2_E : 0;", "* LOG2_E : -0.01f;", "^[^O]*final_state is wrong"),
-    "no meeting of the pair": ("named_barrier_wait(1 + index, 64);", "", "[Rr]ace"),
+    "no barrier at the hand-over": ("hand_over() { named_barrier_wait(0, THREADS); }", "hand_over() {}", "[Rr]ace"),
     "a wait for too few copies": ("cp_async_wait<BUFFERS - 2>", "cp_async_wait<BUFFERS - 1>", "cp.async|copy"),
 }
 
