@@ -1,8 +1,7 @@
 // The finished Hopper backward kernel, which is persistent: one block stays on each SM.
 //
 // K and V get a second slot, so the next job's tiles load while this job's dK and dV leave. Jobs are drawn
-// from a counter, in order, so a block that waits for its turn at dQ waits only for jobs that a running block
-// has.
+// from a counter, in order, so a block that waits for its turn at dQ waits only for jobs that are running.
 #include "gradient_passes.cuh"
 #include "wgmma.cuh"
 

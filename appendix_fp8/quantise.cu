@@ -2,6 +2,7 @@
 //
 // A block takes one tile of one tensor, and holds all of it in registers while it finds the scale.
 #include "quantised.cuh"
+#include "widen.cuh"
 
 constexpr int THREADS = 512;
 constexpr int BLOCKS_PER_SM = HEAD_DIM == 128 ? 2 : 1;
@@ -23,11 +24,7 @@ DEVICE uint4 read_chunk(const Rows<const Element>& rows, int row, int chunk) {
 }
 
 DEVICE float element(const uint4& chunk, int i) {
-  const u32 pair = i < 2 ? chunk.x : i < 4 ? chunk.y : i < 6 ? chunk.z : chunk.w;
-  if constexpr (is_same<Element, bf16>) return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(pair >> i % 2 * 16)));
-  return x;
+  return widen(i < 2 ? chunk.x : i < 4 ? chunk.y : i < 6 ? chunk.z : chunk.w, i % 2);
 }
 
 DEVICE float max_across_block(float x) {

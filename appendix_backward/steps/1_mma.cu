@@ -150,8 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gradients(const GradientPr
     for (int tile = last_tile; tile >= first_tile; tile--) {
       const int q_start = tile * BLOCK_Q;
       cp_async_wait();
-      __syncthreads();  // Or a warp could read Q before it has landed, or overwrite dS while it is being
-                        // read.
+      __syncthreads();  // Or Q could be read before it has landed, or dS overwritten while in use.
 
       // S^T = K Q^T, and dP^T = V dO^T
       float S_reg[2][BLOCK_Q / 4] = {}, dP_reg[2][BLOCK_Q / 4] = {};
@@ -189,8 +188,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gradients(const GradientPr
       sum(dV_reg, P_reg, dO_smem);
       sum(dK_reg, dS_reg, Q_smem);
 
-      __syncthreads();  // Or a warp could read dS before it is written, or overwrite Q while it is being
-                        // read.
+      __syncthreads();  // Or dS could be read before it is written, or Q overwritten while in use.
       if (tile > first_tile) copy_queries(q_start - BLOCK_Q);
 
       // dQ += dS K. This sums over every warp's keys, so the warps share out the result instead.

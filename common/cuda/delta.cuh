@@ -8,23 +8,13 @@
 #pragma once
 #include "attention.cuh"
 #include "matrix.cuh"
+#include "widen.cuh"
 
 constexpr int KEY_DIM = HEAD_DIM, VALUE_DIM = FLASH_VALUE_DIM;
 
 // Models keep g and beta in FP32 or in 16 bits, and often one in each.
 using LogDecay = FLASH_G_TYPE;
 using Beta = FLASH_BETA_TYPE;
-
-DEVICE float widen(fp32 x) { return x; }
-DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
-DEVICE float widen(fp16 x) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide;
-}
-
-// One of the two elements in a register.
-DEVICE float widen(u32 pair, int which) { return widen(Element{u16(pair >> 16 * which)}); }
 
 // The work of one head of one sequence. A row of g or beta is one number.
 struct DeltaHead {

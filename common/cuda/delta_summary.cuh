@@ -57,8 +57,7 @@ DEVICE void sum_gates(const DeltaHead& head, int first, Floats log_decay, Floats
   }
 }
 
-// The inverse of I + the part of L below its diagonal, in FP32. A lane solves for one column, by
-// substitution.
+// The inverse of I + the part of L below its diagonal, in FP32. A lane finds one column by substitution.
 DEVICE Sums invert(const Sums& L, Floats scratch) {
   UNROLL for (int i = 0; i < 8; i++) {
     scratch.set(16 * accumulator_row(i / 4) + accumulator_column(i % 4), L.x[i / 4][i % 4]);

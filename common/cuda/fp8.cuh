@@ -1,6 +1,5 @@
 // The 8-bit format e4m3: a sign, 4 bits of exponent and 3 of fraction. Its wgmma sums 32 elements, which
-// are the same 32 bytes as before. So TMA, descriptors and ldmatrix treat a pair of them as one 16-bit
-// element.
+// are the same 32 bytes as before. So TMA, descriptors and ldmatrix treat two as one 16-bit element.
 #pragma once
 #include "wgmma.cuh"
 

@@ -2,6 +2,7 @@
 // blocks takes PADDED_ROWS query rows of one head.
 #pragma once
 #include "gradients.cuh"
+#include "widen.cuh"
 
 constexpr int PASS_THREADS = 256;
 constexpr int ROW_CHUNKS = HEAD_DIM / 8;  // A chunk is 16 bytes, and a thread takes one of a row at a time.
@@ -9,18 +10,7 @@ constexpr int ROW_CHUNKS = HEAD_DIM / 8;  // A chunk is 16 bytes, and a thread t
 extern "C" __constant__ const Launch prepare_launch = {PASS_THREADS, PADDED_ROWS, 1};
 extern "C" __constant__ const Launch finish_launch = {PASS_THREADS, PADDED_ROWS, 1};
 
-// The opposite of pack.
-DEVICE float2 unpack(u32 pair) {
-  if constexpr (is_same<Element, bf16>)
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  float2 x;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(x.x), "=f"(x.y)
-      : "r"(pair));
-  return x;
-}
-
-DEVICE float dot(u32 a, u32 b) { return unpack(a).x * unpack(b).x + unpack(a).y * unpack(b).y; }
+DEVICE float dot(u32 a, u32 b) { return widen(a, 0) * widen(b, 0) + widen(a, 1) * widen(b, 1); }
 DEVICE float dot(uint4 a, uint4 b) { return dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w); }
 
 // Works out each row's two statistics, and clears its sum of dQ.

@@ -1,14 +1,6 @@
 // The top-k problem: rows of scores, the order in which scores rank, and where the winners go.
 #pragma once
-#include "base.cuh"
-
-DEVICE float widen(fp32 x) { return x; }
-DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
-DEVICE float widen(fp16 x) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-  return wide;
-}
+#include "widen.cuh"
 
 // Two ranks that agree in this many leading bits are equal: a sign, FP32's exponent, and Element's fraction.
 constexpr int RANK_BITS = 1 + 8 + (is_same<Element, bf16> ? 7 : is_same<Element, fp16> ? 10 : 23);

@@ -47,14 +47,7 @@ DEVICE void tma_store(u32 address, const TensorMap& map, Corner corner, int pane
 }
 
 // TMA also moves plain runs of bytes, with no map. Addresses and sizes are multiples of 16.
-DEVICE void bulk_load(u32 address, const void* source, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(address), "l"(source), "r"(bytes), "r"(barrier)
-               : "memory");
-}
-
-// A store that adds to the floats at its destination, each of them atomically.
+// This store adds to the floats at its destination, each of them atomically.
 DEVICE void bulk_add(float* destination, u32 address, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                :
