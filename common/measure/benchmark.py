@@ -58,6 +58,8 @@ class Speeds:
         found = [self.get(stage, case) for case in cases]
         if len(speeds := [speed for speed in found if speed]) < max(1, len(found)):
             return None
+        if len(speeds) == 1:  # Its logarithm and back could round the other way in a table.
+            return speeds[0]
         peers = [name for name in speeds[0].peers if all(name in speed.peers for speed in speeds)]
         mean = statistics.geometric_mean
         return Speed(mean(s.tflops for s in speeds), {name: mean(s.peers[name] for s in speeds) for name in peers})
