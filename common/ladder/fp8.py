@@ -36,6 +36,8 @@ class Fp8Attention(Attention):
 
     rotate: bool = True
     """Whether Q and K are multiplied by random signs and a Hadamard matrix."""
+    uneven: bool = False
+    """Neighbouring blocks and heads differ in size. In normal inputs nearly all would get the same scale."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,8 +48,8 @@ class Fp8Attention(Attention):
 
     @classmethod
     def awkward(cls, dtypes: Sequence[str]) -> list[Self]:
-        full = cls(dtypes[0], heads=2, kv_heads=2, peaked=True)
-        wide = cls(dtypes[-1], head_dim=256, causal=True, peaked=True)
+        full = cls(dtypes[0], heads=2, kv_heads=2, peaked=True, uneven=True)
+        wide = cls(dtypes[-1], head_dim=256, causal=True, peaked=True, uneven=True)
         return [
             replace(full, q_length=1, kv_length=1),
             replace(full, q_length=17, kv_length=0),
@@ -68,11 +70,15 @@ class Fp8Attention(Attention):
         return replace(super().typical(dtype), q_length=BLOCK)
 
     def __str__(self) -> str:
-        return super().__str__() + ", not rotated" * (not self.rotate)
+        return super().__str__() + ", not rotated" * (not self.rotate) + ", uneven" * self.uneven
 
     @property
     def key(self) -> str:
-        return f"{self.entry} {super().key}" + " not-rotated" * (not self.rotate)
+        return f"{self.entry} {super().key}" + " not-rotated" * (not self.rotate) + " uneven" * self.uneven
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        inputs = super().inputs()
+        return {name: _shrunk(x, _ROWS_OF_A_SCALE[name]) for name, x in inputs.items()} if self.uneven else inputs
 
     def tiles(self, name: str) -> int:
         """How many a head of Q, K or V has. With no keys there is one of zeros, as a tensor map cannot be empty."""
@@ -217,6 +223,12 @@ def _quantiser(block_scales: bool) -> "Stage":
     from .table import find_stage  # The table lists the operations, so it cannot be imported sooner.
 
     return find_stage("quantise").with_settings({} if block_scales else {"BLOCK_SCALES": False})
+
+
+def _shrunk(x: np.ndarray, block_rows: int) -> np.ndarray:
+    """A copy in the same layout, with its blocks multiplied by 1, 1/2 and 1/4 in turn."""
+    sequence, row, head, _ = np.indices(x.shape, sparse=True)
+    return np.multiply(x, (0.5 ** ((sequence + row // block_rows + head) % 3)).astype(x.dtype), out=np.empty_like(x))
 
 
 def _as_stored(name: str, blocks: np.ndarray) -> np.ndarray:
