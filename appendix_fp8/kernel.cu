@@ -165,7 +165,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   const int warp_start = job.Q.row + 16 * warp;
   const int unmasked_tiles = head.key_end(warp_start) / BLOCK_KV;
 
-  // The scales of K and V are fetched a step before they are used, which hides the wait for them.
+  // The scales of K and V are fetched while the products run, which hides the wait for them.
   float Q_scale[2], K_scale, V_scale;
   UNROLL for (int r = 0; r < 2; r++) {
     const u32 rows = problem.Q8.tiles * SCALE_BLOCK;
@@ -174,7 +174,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   }
   const u32 first_tile = head_index / problem.group * problem.K8.tiles;
   auto fetch_scales = [&](int K_tile, int V_tile) INLINE {
-    K_scale = __ldg(problem.K8.scales + (first_tile + max(K_tile, 0)));
+    K_scale = __ldg(problem.K8.scales + (first_tile + K_tile));
     V_scale = __ldg(problem.V8.scales + (first_tile + V_tile));
   };
 
@@ -294,8 +294,8 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     pass_turn(consumer);
   };
 
-  fetch_scales(job.kv_tiles - 1, job.kv_tiles - 1);
   if (LAG) {
+    fetch_scales(job.kv_tiles - 1, job.kv_tiles - 1);
     smem.K.wait(step);
     start_scores(step);
     wgmma_wait<0>(S_reg);
@@ -305,7 +305,6 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     weigh();
     pack_weights();
     end_turn();
-    fetch_scales(job.kv_tiles - 2, job.kv_tiles - 1);
   }
 
 #pragma unroll 1
@@ -313,6 +312,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     smem.K.wait(step + LAG);
     start_scores(step + LAG);
     if (LAG) start_values(step);
+    fetch_scales(tile, tile + LAG);
     wgmma_wait<LAG>(S_reg);
     smem.K.release(step + LAG);
     if (!LAG && tile == 0) smem.Q.release(round);
@@ -322,13 +322,13 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     weigh();
     pack_weights();
     if (LAG) end_turn();
-    fetch_scales(tile - 1, tile);
     if (!LAG) start_values(step);
     if (!LAG) promote(step);
   }
 
   if (LAG) smem.Q.release(round);
   if (LAG) start_values(step);
+  if (LAG) fetch_scales(0, 0);
 
   // Divide by the sum of the weights. A row that saw no key gives 0.
   float inverse[2];

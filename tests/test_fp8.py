@@ -110,7 +110,7 @@ def test_zeros_and_odd_scales_under_a_mask(scale, backend):
     ("stage", "old", "new", "report"),
     [
         (FINISHED, "four[1], four[2]", "four[2], four[1]", "O is wrong"),
-        (FINISHED, "max(K_tile, 0)", "0", "O is wrong"),
+        (FINISHED, "first_tile + K_tile", "first_tile", "O is wrong"),
         (FINISHED, "first_tile + V_tile", "first_tile", "O is wrong"),
         (FINISHED, "T_scale[r] *= correction;", "", "O is wrong"),
         (FINISHED, "LIFT = 8", "LIFT = 9", "O is wrong"),
@@ -131,6 +131,11 @@ def test_a_planted_bug_is_rejected(stage, old, new, report):
     case = Grouped() if stage is GROUPED else stage.operation.like(case_of(q, k, v))
     found = first_report(stage.edited(old, new), case)
     assert any(words in found for words in report.split("|")), found
+
+
+def test_the_awkward_cases_tell_one_tiles_scale_from_the_next():
+    broken = FINISHED.edited("if (LAG) fetch_scales(0, 0);", "")
+    assert "O is wrong" in first_report(broken, Fp8Forward.awkward(["bf16"])[2])
 
 
 @pytest.mark.parametrize(("head_dim", "causal"), [(128, False), (128, True), (256, False), (256, True)])

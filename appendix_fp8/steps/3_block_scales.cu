@@ -164,7 +164,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   const int warp_start = job.Q.row + 16 * warp;
   const int unmasked_tiles = head.key_end(warp_start) / BLOCK_KV;
 
-  // The scales of K and V are fetched a step before they are used, which hides the wait for them.
+  // The scales of K and V are fetched while the products run, which hides the wait for them.
   float Q_scale[2], K_scale, V_scale;
   UNROLL for (int r = 0; r < 2; r++) {
     const u32 rows = problem.Q8.tiles * SCALE_BLOCK;
@@ -173,7 +173,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   }
   const u32 first_tile = head_index / problem.group * problem.K8.tiles;
   auto fetch_scales = [&](int K_tile, int V_tile) INLINE {
-    K_scale = __ldg(problem.K8.scales + (first_tile + max(K_tile, 0)));
+    K_scale = __ldg(problem.K8.scales + (first_tile + K_tile));
     V_scale = __ldg(problem.V8.scales + (first_tile + V_tile));
   };
 
@@ -277,7 +277,6 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   find_max(job.kv_tiles - 1, true);
   weigh();
   pack_weights();
-  fetch_scales(job.kv_tiles - 2, job.kv_tiles - 1);
 
 #pragma unroll 1
   for (int tile = job.kv_tiles - 2; tile >= 0; tile--, step++) {
@@ -287,18 +286,19 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     smem.V.wait(step);
     start_values(step);
     pass_turn(consumer);
+    fetch_scales(tile, tile + 1);
     wgmma_wait<1>(S_reg);
     smem.K.release(step + 1);
     find_max(tile, false);
     promote(step);
     weigh();
     pack_weights();
-    fetch_scales(tile - 1, tile);
   }
 
   smem.Q.release(round);
   smem.V.wait(step);
   start_values(step);
+  fetch_scales(0, 0);
 
   // Divide by the sum of the weights. A row that saw no key gives 0.
   float inverse[2];

@@ -163,7 +163,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   const int warp_start = job.Q.row + 16 * warp;
   const int unmasked_tiles = head.key_end(warp_start) / BLOCK_KV;
 
-  // The scales of K and V are fetched a step before they are used, which hides the wait for them.
+  // The scales of K and V are fetched while the products run, which hides the wait for them.
   float Q_scale[2], K_scale, V_scale;
   UNROLL for (int r = 0; r < 2; r++) {
     const u32 rows = problem.Q8.tiles * SCALE_BLOCK;
@@ -172,7 +172,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   }
   const u32 first_tile = head_index / problem.group * problem.K8.tiles;
   auto fetch_scales = [&](int K_tile, int V_tile) INLINE {
-    K_scale = __ldg(problem.K8.scales + (first_tile + max(K_tile, 0)));
+    K_scale = __ldg(problem.K8.scales + (first_tile + K_tile));
     V_scale = __ldg(problem.V8.scales + (first_tile + V_tile));
   };
 
@@ -289,7 +289,6 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
   weigh();
   pack_weights();
   end_turn();
-  fetch_scales(job.kv_tiles - 2, job.kv_tiles - 1);
 
 #pragma unroll 1
   for (int tile = job.kv_tiles - 2; tile >= 0; tile--, step++) {
@@ -297,6 +296,7 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     start_scores(step + 1);
     smem.V.wait(step);
     start_values(step);
+    fetch_scales(tile, tile + 1);
     wgmma_wait<1>(S_reg);
     smem.K.release(step + 1);
     find_max(tile, false);
@@ -305,12 +305,12 @@ DEVICE void consume(const Fp8Problem& problem, const Shared& smem, const Job& jo
     weigh();
     pack_weights();
     end_turn();
-    fetch_scales(tile - 1, tile);
   }
 
   smem.Q.release(round);
   smem.V.wait(step);
   start_values(step);
+  fetch_scales(0, 0);
 
   // Divide by the sum of the weights. A row that saw no key gives 0.
   float inverse[2];
