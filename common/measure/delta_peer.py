@@ -6,7 +6,7 @@ minutes, once. `python -m common.measure.delta_peer` fills Triton's cache on all
 
 import contextlib
 import functools
-import importlib
+import importlib.metadata
 import io
 import itertools
 import logging
@@ -56,6 +56,10 @@ def capture_fla(case: DeltaChunks, inputs: Mapping[str, Array], seconds: float) 
     except Exception as error:  # Whatever goes wrong in another package must not end our own measurement.
         return f"It failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return lambda: (graph.replay(), run, results), out
+
+
+def versions() -> str:
+    return ", on ".join(f"{name} {importlib.metadata.version(name)}" for name in ("fla-core", "triton"))
 
 
 def compile_share(share: int, shares: int) -> None:
