@@ -185,6 +185,8 @@ def test_it_compiles_whole_and_refuses_gradients(device, on_hopper):
         flash_attn_fp8(q, k.requires_grad_(), v)
     with torch.no_grad():
         assert_right(flash_attn_fp8(q, k, v, causal=True), SMALL)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="v has a tangent"):
+        flash_attn_fp8(q, k.detach(), torch.autograd.forward_ad.make_dual(v, v))
 
 
 @pytest.mark.parametrize(

@@ -170,8 +170,10 @@ def test_a_view_that_a_write_would_not_suit_is_refused():
 
 
 @pytest.mark.parametrize("name", ["q", "k_cache", "v"])
-def test_gradients_are_refused(name):
+def test_derivatives_are_refused(name):
     given = tensors(CASE, "cpu")
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match=f"{name} has a tangent"):
+        flash_attn_with_kvcache(**given | {name: torch.autograd.forward_ad.make_dual(given[name], given[name])})
     given[name].requires_grad_()
     with pytest.raises(NotImplementedError, match=f"{name} requires a gradient"):
         flash_attn_with_kvcache(**given)

@@ -15,7 +15,8 @@ from . import problem, reference
 from .attention import Attention
 from .operation import Build, Expectation
 
-_O_BOX_ROWS = 16
+O_BOX_ROWS = 16
+"""Each warp of a Hopper kernel stores its own rows of O."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Forward(Attention):
         if uses_tma:
             k, v = "KV" if self.kv_length else ("no keys", "no keys")
             argument.pointer("counter")
-            for name, rows in (("Q", launch.block_q), (k, launch.block_kv), (v, launch.block_kv), ("O", _O_BOX_ROWS)):
+            for name, rows in (("Q", launch.block_q), (k, launch.block_kv), (v, launch.block_kv), ("O", O_BOX_ROWS)):
                 argument.tensor_map(name, rows, self.is_ragged and name != "no keys")
         if takes_ragged:
             problem.pack_sequences(self, argument)

@@ -15,6 +15,7 @@ from ..runtime.launch import Call, Grid, Launch
 from ..runtime.source import Source
 from . import fp8_reference, problem, reference
 from .attention import Attention
+from .forward import O_BOX_ROWS
 from .fp8_reference import BLOCK, KEY_ORDER, Quantised, in_blocks
 from .operation import Build, Expectation, Piece, ranges
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 HEAD_DIMS = (128, 256)
 
-_O_BOX_ROWS = 16
 _ROWS_OF_A_SCALE = {"Q": 1, "K": BLOCK, "V": BLOCK}
 
 # The tensor cores keep 13 bits of a score. This raises the judge's floor for FP32 to 2^-8, and its RMS to 2^-10.
@@ -110,7 +110,7 @@ class Fp8Attention(Attention):
         """An Fp8Problem, of common/cuda/quantised.cuh."""
         argument = Argument({**arrays, **{f"{name}8": _rows_before_heads(arrays[f"{name}8"]) for name in "QKV"}})
         problem.pack_problem(self, argument).pointer("counter")
-        for name, rows in (("Q8", block_q), ("K8", BLOCK), ("V8", self.head_dim), ("O", _O_BOX_ROWS)):
+        for name, rows in (("Q8", block_q), ("K8", BLOCK), ("V8", self.head_dim), ("O", O_BOX_ROWS)):
             argument.tensor_map(name, rows)
         for name in "QKV":
             argument.pointer(f"{name}8").pointer(f"{name}_scales").values("i", self.tiles(name))
@@ -227,7 +227,7 @@ def _quantiser(block_scales: bool) -> "Stage":
 
 def _shrunk(x: np.ndarray, block_rows: int) -> np.ndarray:
     """A copy in the same layout, with its blocks multiplied by 1, 1/2 and 1/4 in turn."""
-    sequence, row, head, _ = np.indices(x.shape, sparse=True)
+    sequence, row, head, _ = np.ix_(*map(range, x.shape))
     return np.multiply(x, (0.5 ** ((sequence + row // block_rows + head) % 3)).astype(x.dtype), out=np.empty_like(x))
 
 

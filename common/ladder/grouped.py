@@ -16,7 +16,7 @@ from ..runtime.launch import Call
 from .attention import sample
 from .fp8_reference import BLOCK
 from .operation import Build, Case, Expectation
-from .product import _as_one_head
+from .product import as_one_head
 
 _C_BOX_ROWS = 16
 _FILLING = 0x7000  # Parts of the padding of C are never written, so it starts as a large number, not as NaN.
@@ -85,7 +85,7 @@ class Grouped(Case):
         launch, a, b = kernel.launch, inputs["A"], inputs["B"]
         outputs = {"C": inputs["C"]}
         matrices = {"A": a, "B": b, **outputs}
-        argument = Argument({**inputs, **{name: _as_one_head(x) for name, x in matrices.items()}})
+        argument = Argument({**inputs, **{name: as_one_head(x) for name, x in matrices.items()}})
         argument.pointer("sizes").pointer("A_scales").pointer("B_scales")
         argument.values("iii", len(self.sizes), a.shape[0], b.shape[0])
         argument.tensor_map("A", launch.block_q).tensor_map("B", launch.block_kv).tensor_map("C", _C_BOX_ROWS)

@@ -50,7 +50,7 @@ class Product(Case):
             raise InputError(f"A {self.queries} x {self.keys} product is more than one tile. Use a larger tile.")
         scores = inputs["Q"].new((self.queries, self.keys), "fp32")
         arrays = {**inputs, "S": scores}
-        argument = Argument({name: _as_one_head(x) for name, x in arrays.items()})
+        argument = Argument({name: as_one_head(x) for name, x in arrays.items()})
         if "TensorMap" in kernel.source.words:
             argument.tensor_map("Q", kernel.launch.block_q).tensor_map("K", kernel.launch.block_kv)
         for name in "QKS":  # Each is a Rows, of common/cuda/attention.cuh.
@@ -62,5 +62,5 @@ class Product(Case):
         return [Expectation("S", (np.arange(self.queries),), exact, plain, least_scale=self.head_dim**0.5)]
 
 
-def _as_one_head(x: Array) -> Array:
+def as_one_head(x: Array) -> Array:
     return replace(x, shape=(1, x.shape[0], 1, x.shape[1]), strides=(0, x.strides[0], 0, x.strides[1]))

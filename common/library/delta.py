@@ -1,12 +1,10 @@
 """The gated delta rule, with the conventions of the flash-linear-attention package."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ..errors import UnsupportedError
 from .arguments import number, torch_of
 from .delta_dispatch import NAMES, advance
-from .routing import torch_is_watching
+from .routing import refuse_derivatives, torch_is_watching
 
 
 def gated_delta_rule(
@@ -36,20 +34,9 @@ def gated_delta_rule(
         arrays["initial_state"] = initial_state
 
     if (torch := torch_of(q)) and all(isinstance(x, torch.Tensor) for x in arrays.values()):
-        _refuse_derivatives(torch, arrays)
+        refuse_derivatives(torch, arrays, NAMES, "gated_delta_rule", "Use torch.no_grad(), or detach it.")
         if torch_is_watching(q, k, v) or torch_is_watching(g, beta, arrays.get("initial_state", g)):
             from .delta_ops import operator  # This registers it, as in routing.py.
 
             return operator(q, k, v, g, beta, initial_state, scale)
     return advance(arrays, scale)
-
-
-def _refuse_derivatives(torch: Any, tensors: Mapping[str, Any]) -> None:
-    wants_gradients, forward_ad = torch.is_grad_enabled(), torch.autograd.forward_ad
-    for name, x in tensors.items():
-        if wants_gradients and x.requires_grad:
-            raise UnsupportedError(
-                f"{NAMES[name]} requires a gradient, and gated_delta_rule has none. Use torch.no_grad(), or detach it."
-            )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
-            raise UnsupportedError(f"{NAMES[name]} has a tangent, and gated_delta_rule has no derivatives. Detach it.")

@@ -67,7 +67,7 @@ def check_ranks(q: Any, k: Any, v: Any, is_ragged: bool) -> None:
 
 def run_forward(arrays: Mapping[str, Any], options: Options) -> Done:
     """The whole work of a forward call, with no plan."""
-    problem, inputs = _problem(arrays, options)
+    problem, inputs = problem_of(arrays, options)
     case, backend = Forward.like(problem), backend_of(inputs["Q"], options)
     named = None if options.stage is None else find_stage(options.stage)
     if options.for_training:
@@ -76,9 +76,9 @@ def run_forward(arrays: Mapping[str, Any], options: Options) -> Done:
         named = fastest(backend, "ragged" if case.is_ragged or case.has_window else "dense")
     chosen = tuned(named, case, backend)
 
-    call = chosen.bind(case, backend, _padded(inputs, case))
+    call = chosen.bind(case, backend, with_padded_heads(inputs, case))
     call()
-    results = {"O": _as_given(call.outputs["O"], inputs["V"].shape[3], case, options)}
+    results = {"O": as_given(call.outputs["O"], inputs["V"].shape[3], case, options)}
     if options.return_lse:
         results["lse"] = call.outputs["lse"].owner[0] if case.is_ragged else call.outputs["lse"].owner
     is_current = functools.partial(_is_still_tuned_as, chosen, named, case, backend)
@@ -86,7 +86,7 @@ def run_forward(arrays: Mapping[str, Any], options: Options) -> Done:
 
 
 def run_backward(arrays: Mapping[str, Any], options: Options) -> Done:
-    problem, inputs = _problem(arrays, options)
+    problem, inputs = problem_of(arrays, options)
     case = replace(Backward.like(problem), deterministic=options.deterministic, through_lse="d_lse" in arrays)
     q, backend = inputs["Q"], backend_of(inputs["Q"], options)
     stage = _backward_stage(None if options.stage is None else find_stage(options.stage), case, backend)
@@ -99,13 +99,13 @@ def run_backward(arrays: Mapping[str, Any], options: Options) -> Done:
             raise InputError(f"{name} is {array.dtype} {array.shape}. Make it {dtype} {shape}, as the forward pass's.")
         inputs[name] = array
 
-    call = stage.bind(case, backend, _padded(inputs, case))
+    call = stage.bind(case, backend, with_padded_heads(inputs, case))
     call()
-    results = {f"d{name}": _as_given(call.outputs[f"d{name}"], inputs[name].shape[3], case, options) for name in "QKV"}
+    results = {f"d{name}": as_given(call.outputs[f"d{name}"], inputs[name].shape[3], case, options) for name in "QKV"}
     return Done(call, results, (lambda: True) if _may_plan(case, backend, options) else None)
 
 
-def _problem(arrays: Mapping[str, Any], options: Options) -> tuple[Attention, dict[str, Array]]:
+def problem_of(arrays: Mapping[str, Any], options: Options) -> tuple[Attention, dict[str, Array]]:
     """The case, and its inputs with the kernels' axes."""
     names = ("query", "key", "value") if options.heads_first else ("q", "k", "v")
     q, k, v = matching_arrays(**{name: arrays[own] for name, own in zip(names, "QKV", strict=True)})
@@ -154,13 +154,13 @@ def _as_kernels_take_it(x: Any, is_ragged: bool, heads_first: bool) -> Array:
     return Array.of(x[None] if is_ragged else x.swapaxes(1, 2) if heads_first else x)
 
 
-def _as_given(array: Array, head_dim: int, case: Attention, options: Options) -> Any:
+def as_given(array: Array, head_dim: int, case: Attention, options: Options) -> Any:
     """The opposite of padding and of `_as_kernels_take_it`."""
     x = (array if head_dim == case.head_dim else array.resized(head_dim)).owner
     return x[0] if case.is_ragged else x.swapaxes(1, 2) if options.heads_first else x
 
 
-def _padded(inputs: Mapping[str, Array], case: Attention) -> dict[str, Array]:
+def with_padded_heads(inputs: Mapping[str, Array], case: Attention) -> dict[str, Array]:
     """Zeros added to a head change no dot product."""
     narrow = (name for name, x in inputs.items() if len(x.shape) == 4 and x.shape[3] != case.head_dim)
     return {**inputs, **{name: inputs[name].resized(case.head_dim) for name in narrow}}

@@ -11,8 +11,10 @@ from ..ladder.stage import Stage
 from ..ladder.table import find_stage
 from ..runtime.plan import Done, planned
 from .arguments import Options, flag, number, torch_of
-from .dispatch import _as_given, _padded, _problem, backend_of
-from .routing import torch_is_watching
+from .dispatch import as_given, backend_of, problem_of, with_padded_heads
+from .routing import TRAIN_ELSEWHERE, refuse_derivatives, torch_is_watching
+
+_NAMES = {"Q": "q", "K": "k", "V": "v"}
 
 
 def flash_attn_fp8(q: Any, k: Any, v: Any, softmax_scale: float | None = None, causal: bool = False) -> Any:
@@ -32,15 +34,10 @@ def flash_attn_fp8(q: Any, k: Any, v: Any, softmax_scale: float | None = None, c
     scale = None if softmax_scale is None else number("softmax_scale", softmax_scale)
     causal = flag("causal", causal)
     if (torch := torch_of(q)) and torch_of(k) and torch_of(v) and torch_is_watching(q, k, v):
-        for name, x in (("q", q), ("k", k), ("v", v)):
-            if x.requires_grad and torch.is_grad_enabled():
-                raise UnsupportedError(
-                    f"{name} requires a gradient, and FP8 attention has none. "
-                    "Use torch.no_grad(), or train with flash_attn_func."
-                )
-        from .fp8_ops import through_dispatcher  # This registers the operator, as in routing.py.
+        refuse_derivatives(torch, {"Q": q, "K": k, "V": v}, _NAMES, "FP8 attention", TRAIN_ELSEWHERE)
+        from .fp8_ops import operator  # This registers it, as in routing.py.
 
-        return through_dispatcher(q, k, v, scale, causal)
+        return operator(q, k, v, scale, causal)
     return forward(q, k, v, scale, causal)
 
 
@@ -54,7 +51,7 @@ def _stage() -> Stage:
 
 
 def _run(arrays: Mapping[str, Any], options: Options) -> Done:
-    problem, inputs = _problem(arrays, options)
+    problem, inputs = problem_of(arrays, options)
     case = Fp8Forward.like(replace(problem, head_dim=max(problem.head_dim, HEAD_DIMS[0])))
     backend = backend_of(inputs["Q"], options)
     if backend.arch not in _stage().targets:
@@ -62,6 +59,6 @@ def _run(arrays: Mapping[str, Any], options: Options) -> Done:
             f"FP8 attention needs a Hopper GPU (sm_90), and q is on the {backend.name} ({backend.arch}). "
             "Use flash_attn_func."
         )
-    call = _stage().bind(case, backend, _padded(inputs, case))
+    call = _stage().bind(case, backend, with_padded_heads(inputs, case))
     call()
-    return Done(call, {"O": _as_given(call.outputs["O"], inputs["V"].shape[3], case, options)}, lambda: True)
+    return Done(call, {"O": as_given(call.outputs["O"], inputs["V"].shape[3], case, options)}, lambda: True)

@@ -3,17 +3,9 @@
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from ..errors import UnsupportedError
 from ..ladder.attention import check_shapes
 from .fp8 import forward
-
-
-def through_dispatcher(q: Any, k: Any, v: Any, scale: float | None, causal: bool) -> Any:
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in (q, k, v)):
-        raise UnsupportedError("FP8 attention has no derivatives. Pass tensors that have no tangent.")
-    return torch.ops.flash_steps.attention_fp8.default(q, k, v, scale, causal)
 
 
 def _fake(q: Any, k: Any, v: Any, scale: float | None, causal: bool) -> Any:
@@ -28,3 +20,4 @@ attention_fp8 = torch.library.custom_op(
     schema="(Tensor q, Tensor k, Tensor v, float? scale, bool causal) -> Tensor",
 )
 attention_fp8.register_fake(_fake)
+operator = torch.ops.flash_steps.attention_fp8.default

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, InputTypeError, UnsupportedError
+from ..errors import InputError, InputTypeError
 from ..ladder.cache import MOST_SPLITS
 from ..ladder.table import StageLike
 from .arguments import flag, flash_options, is_whole, library_of, refuse, torch_of
 from .kvcache_dispatch import NAMES, check_shapes, decode, room_in
-from .routing import torch_is_watching
+from .routing import TRAIN_ELSEWHERE, refuse_derivatives, torch_is_watching
 
 
 def flash_attn_with_kvcache(
@@ -80,7 +80,7 @@ def flash_attn_with_kvcache(
     if (torch := torch_of(q)) is None:
         results = decode(arrays, options, splits)
     else:
-        _refuse_gradients(torch, arrays)
+        refuse_derivatives(torch, arrays, NAMES, "attention over a cache", TRAIN_ELSEWHERE)
         if torch_is_watching(q, k_cache, v_cache):
             from .kvcache_ops import through_dispatcher  # This registers the operators, as in routing.py.
 
@@ -117,12 +117,3 @@ def _equal_lengths(length: Any, arrays: Mapping[str, Any]) -> Any:
             return library.full(q.shape[:1], length, np.int32)
     place = {} if library is np else {"device": q.device}
     return library.full((q.shape[0],), length, dtype=library.int32, **place)
-
-
-def _refuse_gradients(torch: Any, arrays: Mapping[str, Any]) -> None:
-    for name, array in arrays.items() if torch.is_grad_enabled() else ():
-        if getattr(array, "requires_grad", False):
-            raise UnsupportedError(
-                f"{NAMES[name]} requires a gradient, and attention over a cache has none. "
-                "Use torch.no_grad(), or train with flash_attn_func."
-            )

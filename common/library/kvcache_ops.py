@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from ..errors import UnsupportedError
 from . import kvcache_dispatch
 from .arguments import Options
 from .kvcache_dispatch import NAMES
-from .torch_ops import _as_text, _stages_in_memory
+from .torch_ops import stage_as_text, stages_in_memory
 
 _REST = (
     "Tensor? k, Tensor? v, Tensor? lengths, Tensor? slots, Tensor? left_pads, Tensor? table, "
@@ -25,11 +24,9 @@ _REST = (
 def through_dispatcher(arrays: Mapping[str, Any], options: Options, splits: int) -> list[Any]:
     if not all(isinstance(x, torch.Tensor) for x in arrays.values()):
         return kvcache_dispatch.decode(arrays, options, splits)  # which names the one that is no tensor
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in arrays.values()):
-        raise UnsupportedError("Attention over a cache has no derivatives. Pass tensors that have no tangent.")
     operators = torch.ops.flash_steps
     operator = operators.append_and_decode.default if "new_K" in arrays else operators.decode.default
-    out, lse = operator(*[arrays.get(name) for name in NAMES], *options[:4], splits, _as_text(options.stage))
+    out, lse = operator(*[arrays.get(name) for name in NAMES], *options[:4], splits, stage_as_text(options.stage))
     return [out, lse] if options.return_lse else [out]
 
 
@@ -39,7 +36,7 @@ def _named(tensors: Sequence[Any]) -> dict[str, Any]:
 
 def _run(*arguments: Any) -> tuple[Any, ...]:
     *tensors, scale, left, right, softcap, splits, stage = arguments
-    options = Options(scale, left, right, softcap, stage=_stages_in_memory.get(stage, stage), return_lse=True)
+    options = Options(scale, left, right, softcap, stage=stages_in_memory.get(stage, stage), return_lse=True)
     return tuple(kvcache_dispatch.decode(_named(tensors), options, splits))
 
 

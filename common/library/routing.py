@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..errors import UnsupportedError
 from .arguments import Options, torch_of
 from .dispatch import forward
+
+TRAIN_ELSEWHERE = "Use torch.no_grad(), or train with flash_attn_func."
 
 
 def attend(arrays: Mapping[str, Any], options: Options) -> Sequence[Any]:
@@ -33,3 +36,14 @@ def torch_is_watching(q: Any, k: Any, v: Any) -> bool:
         or state._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def refuse_derivatives(torch: Any, arrays: Mapping[str, Any], names: Mapping[str, str], call: str, remedy: str) -> None:
+    """For a call that has none. `names` are the caller's names for the arrays, and `remedy` is that for a gradient."""
+    wants_gradients, forward_ad = torch.is_grad_enabled(), torch.autograd.forward_ad
+    for name, x in arrays.items() if wants_gradients else ():
+        if getattr(x, "requires_grad", False):
+            raise UnsupportedError(f"{names[name]} requires a gradient, and {call} has none. {remedy}")
+    for name, x in arrays.items() if forward_ad._current_level >= 0 else ():
+        if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise UnsupportedError(f"{names[name]} has a tangent, and {call} has no derivatives. Detach it.")

@@ -14,7 +14,7 @@ from ..runtime.arrays import DTYPES, Array
 from ..runtime.plan import Done, planned
 from .arguments import Options, is_whole, torch_of
 from .dispatch import backend_of
-from .routing import torch_is_watching
+from .routing import refuse_derivatives, torch_is_watching
 
 
 def topk(scores: Any, k: int, *, stage: StageLike | None = None) -> tuple[Any, Any]:
@@ -34,11 +34,8 @@ def topk(scores: Any, k: int, *, stage: StageLike | None = None) -> tuple[Any, A
     if not is_whole(k) or isinstance(k, bool):
         raise InputTypeError(f"k must be a whole number, not {type(k).__name__}.")
     if torch_is_watching(scores, scores, scores):
-        if scores.requires_grad and torch_of(scores).is_grad_enabled():
-            raise UnsupportedError(
-                "scores requires a gradient, and topk has none. Pass scores.detach(), and if you need values "
-                "that have one, take scores.gather(-1, indices)."
-            )
+        remedy = "Pass scores.detach(), and if you need values that have one, take scores.gather(-1, indices)."
+        refuse_derivatives(torch_of(scores), {"scores": scores}, {"scores": "scores"}, "topk", remedy)
         from .selection_ops import through_dispatcher  # This registers the operator, as in routing.py.
 
         return through_dispatcher(scores, k, stage)

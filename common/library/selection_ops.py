@@ -3,22 +3,18 @@
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from ..errors import UnsupportedError
 from .selection import check_shape, select
-from .torch_ops import _as_text, _stages_in_memory
+from .torch_ops import stage_as_text, stages_in_memory
 
 
 def through_dispatcher(scores: Any, k: int, stage: Any) -> tuple[Any, Any]:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(scores).tangent is not None:
-        raise UnsupportedError("topk has no derivatives. Pass scores that have no tangent.")
-    values, indices = torch.ops.flash_steps.topk.default(scores, k, _as_text(stage))
+    values, indices = torch.ops.flash_steps.topk.default(scores, k, stage_as_text(stage))
     return values, indices
 
 
 def _run(scores: Any, k: int, stage: Any) -> tuple[Any, Any]:
-    return select(scores, k, _stages_in_memory.get(stage, stage))
+    return select(scores, k, stages_in_memory.get(stage, stage))
 
 
 def _fake(scores: Any, k: int, stage: Any) -> tuple[Any, Any]:

@@ -33,7 +33,7 @@ _library.define(f"attention_backward({_PROBLEM}, {_RESULTS}, {_OPTIONS}) -> (Ten
 attention = torch.ops.flash_steps.attention.default
 attention_backward = torch.ops.flash_steps.attention_backward.default
 
-_stages_in_memory: dict[str, Stage] = {}
+stages_in_memory: dict[str, Stage] = {}
 """An operator takes text, so a stage that has no file goes by a name from here."""
 
 
@@ -43,18 +43,18 @@ def through_dispatcher(arrays: Mapping[str, Any], options: Options) -> Sequence[
     q, k, v = arrays["Q"], arrays["K"], arrays["V"]
     for_training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     problem = q, k, v, arrays.get("q_starts"), arrays.get("kv_starts")
-    results = attention(*problem, *options[:6], _as_text(options.stage), for_training)
+    results = attention(*problem, *options[:6], stage_as_text(options.stage), for_training)
     return results if options.return_lse else results[:1]
 
 
-def _as_text(stage: Any) -> str | None:
+def stage_as_text(stage: Any) -> str | None:
     if stage is None or isinstance(stage, str):
         return stage
     if isinstance(stage, os.PathLike):
         return os.fspath(stage)
     stage = find_stage(stage)
     name = f"{stage.name} {hash(stage):x}"
-    _stages_in_memory[name] = stage
+    stages_in_memory[name] = stage
     if torch.compiler.is_compiling():
         torch._dynamo.graph_break()  # The line above takes effect only when the graph ends.
     return name
@@ -64,7 +64,7 @@ def _unpacked(arguments: Sequence[Any], tensors: int) -> tuple[dict[str, Any], O
     """An operator's arguments, as `dispatch` takes them."""
     arrays = {name: x for name, x in zip(_NAMES, arguments[:tensors], strict=False) if x is not None}
     scale, left, right, softcap, deterministic, heads_first, stage, *for_training = arguments[tensors:]
-    stage = _stages_in_memory.get(stage, stage)
+    stage = stages_in_memory.get(stage, stage)
     return arrays, Options(scale, left, right, softcap, deterministic, heads_first, stage, True, *for_training)
 
 

@@ -7,9 +7,10 @@ import torch
 from torch.nn.functional import pad
 
 from ..errors import InputTypeError
+from ..ladder.attention import NO_WINDOW
 from .attention import flash_attn_func, flash_attn_varlen_func
 from .kvcache import flash_attn_with_kvcache
-from .transformers_masks import NO_WINDOW, Dense, Mask, Ragged, Step
+from .transformers_masks import Dense, Mask, Ragged, Step
 from .transformers_patterns import USE_EAGER, USE_SDPA, cannot
 
 # A layer is also passed whatever its model was, such as `use_cache`, so an unknown keyword cannot be an error.

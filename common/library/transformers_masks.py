@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.functional import pad
 
+from ..ladder.attention import NO_WINDOW
 from .transformers_patterns import USE_EAGER, USE_SDPA, cannot, read_pattern
-
-NO_WINDOW = (-1, -1)
 
 
 @dataclass(eq=False)
