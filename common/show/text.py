@@ -11,7 +11,7 @@ import rich.syntax
 import rich.table
 import rich.text
 
-_NUMBER = re.compile(r"[-+]?[\d,.]+(e[-+]\d+)? ?(%|x|\*|[KMG]B|ms)?|-")
+_NUMBER = re.compile(r"[-+]?[\d,.]+(e[-+]\d+)? ?(%|x|\*|[KMG]B|ms)?|-|nan")
 _STYLES = {"ok": "green", "WRONG": "bold red"}
 
 

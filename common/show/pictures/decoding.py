@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 from ...ladder.attention import Attention
 from ..figures import BLUE, GREY, INK, ORANGE, PALE, PINK, RED, SKY, WIDTH, YELLOW
-from .shapes import box
+from .shapes import arrow, box
 
 _COLOURS = (SKY, ORANGE, PINK, YELLOW)
 """For sequences, heads or warps. Each is light enough to write on."""
@@ -22,10 +22,6 @@ def _canvas(height: float, across: tuple[float, float], down: tuple[float, float
     axes.set(xlim=across, ylim=down[::-1])
     axes.axis("off")
     return axes
-
-
-def _arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float], colour: str = INK) -> None:
-    axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": colour, "shrinkA": 1, "shrinkB": 1})
 
 
 def _caption(axes: Axes, x: float, y: float, text: str) -> None:
@@ -136,7 +132,7 @@ def draw_packed_heads(group: int, warps: int, tiles: int = 8) -> None:
         box(axes, (0, head, 3.2, 0.85), facecolor=PALE)
         box(axes, (0, head, 3.2, 0.17), facecolor=BLUE)
         axes.text(1.6, head + 0.52, f"head {head}: 1 row of 128", ha="center", va="center", size=9)
-        _arrow(axes, (3.25, head + 0.42), (3.95, head + 0.42))
+        arrow(axes, (3.25, head + 0.42), (3.95, head + 0.42), gap=1)
         box(axes, (4, head, tiles, 0.85), "all of K and V" + ", again" * (head > 0), facecolor=PALE)
     top = group + 1.2
     axes.text(0, top - 0.25, "Packed: one block for the group", weight="bold")
@@ -144,7 +140,7 @@ def draw_packed_heads(group: int, warps: int, tiles: int = 8) -> None:
     for head in range(group):
         box(axes, (0, top + 0.17 * head, 3.2, 0.17), facecolor=BLUE)
     axes.text(1.6, top + 1.6, f"heads 0 to {group - 1}:\n{group} rows of 16", ha="center", va="center", size=9)
-    _arrow(axes, (3.25, top + 1.2), (3.95, top + 1.2))
+    arrow(axes, (3.25, top + 1.2), (3.95, top + 1.2), gap=1)
     for tile in range(tiles):
         box(axes, (4 + tile, top + 0.55, 1, 1.3), f"warp {tile % warps}", facecolor=_COLOURS[tile % warps])
     axes.text(4 + tiles / 2, top + 2.05, "K and V, once, in tiles of 16 keys", ha="center", va="top", size=9)
@@ -162,9 +158,9 @@ def draw_splits(splits: int, warps: int, tiles: int = 20) -> None:
             hand, x = split * warps + warp, split * width + 0.3 + warp * each
             dealt = ", ".join(map(str, range(hand, tiles, hands)))
             box(axes, (x, 1.7, each, 1.4), f"hand {hand}\n{dealt}", facecolor=_COLOURS[split])
-            _arrow(axes, (x + each / 2, 3.1), (middle + (warp - (warps - 1) / 2), 4))
+            arrow(axes, (x + each / 2, 3.1), (middle + (warp - (warps - 1) / 2), 4), gap=1)
         box(axes, (middle - 3, 4, 6, 1), f"split {split}: O and lse", facecolor=_COLOURS[split])
-        _arrow(axes, (middle, 5), (tiles / 2 + 2 * (split - (splits - 1) / 2), 6))
+        arrow(axes, (middle, 5), (tiles / 2 + 2 * (split - (splits - 1) / 2), 6), gap=1)
     box(axes, (tiles / 2 - 3, 6, 6, 1), "the result", "white", facecolor=BLUE)
     for y, text in (
         (0.5, "tiles of keys"),
@@ -193,6 +189,6 @@ def draw_pages(table: np.ndarray, lengths: Sequence[int], page_size: int, pages:
                 box(axes, (page, 3, keys / page_size, 1), facecolor=colour, linewidth=0, zorder=0.5)
                 first = column * page_size
                 axes.text(page + 0.5, 3.5, f"{first}-{first + keys - 1}", ha="center", va="center", size=9)
-                _arrow(axes, (left + 0.8 * column + 0.4, 0.8), (page + 0.5, 3), GREY)
+                arrow(axes, (left + 0.8 * column + 0.4, 0.8), (page + 0.5, 3), GREY, gap=1)
     _caption(axes, -0.15, 0.4, "the table")
     _caption(axes, -0.15, 3.5, "the pool,\nand its keys")

@@ -162,7 +162,7 @@ def draw_roofline(ceilings: Mapping[str, float], points: Mapping[str, tuple[floa
         axes.annotate(
             ", ".join(names),
             point,
-            (9 * side, -9 if side < 0 or point[0] < 1 else 0),
+            (9 * side, -9 if side < 0 else -16 if point[0] < 1 else 0),
             textcoords="offset points",
             ha="left" if side > 0 else "right",
             va="top" if point[0] < 1 else "center",

@@ -15,7 +15,7 @@ from ...measure.sass import Sass
 from ...runtime.backends import KB
 from ...runtime.launch import Launch
 from ..figures import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, SKY, WIDTH
-from .shapes import MOST_REGISTERS, box
+from .shapes import MOST_REGISTERS, Point, arrow, box
 
 
 def work_split(launch: Launch, length: int, lane: int) -> None:
@@ -56,8 +56,8 @@ def tensor_paths() -> None:
         axes.add_patch(Rectangle((left, -0.8), width, 5.8, color=PALE))
         axes.text(left + width / 2, -0.45, name, ha="center", va="center", weight="bold", size=9)
 
-    def arrow(start: tuple[float, float], end: tuple[float, float], text: str = "") -> None:
-        axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": INK, "shrinkA": 0, "shrinkB": 0})
+    def flow(start: Point, end: Point, text: str = "") -> None:
+        arrow(axes, start, end)
         axes.text((start[0] + end[0]) / 2, start[1] - 0.08, text, ha="center", va="bottom", size=8.5)
 
     paths = (
@@ -72,15 +72,15 @@ def tensor_paths() -> None:
             _box(axes, left, top, width, 0.7, text, ORANGE if leaving else SKY)
         for ends, text in (((15, 31), outer), ((45, 64), inner)):
             start, end = ends[::-1] if leaving else ends
-            arrow((start, top + 0.35), (end, top + 0.35), text)
+            flow((start, top + 0.35), (end, top + 0.35), text)
 
     _box(axes, 87, 0.5, 11, 0.7, "S_reg", "white", outlined=True)
     _box(axes, 87, 2.0, 11, 0.7, "P_reg", "white", outlined=True)
     for top in (0.35, 1.35):
-        arrow((75, top), (87, 0.85))
-    arrow((92.5, 1.2), (92.5, 2.0))
+        flow((75, top), (87, 0.85))
+    flow((92.5, 1.2), (92.5, 2.0))
     axes.plot([75, 92.5], [3.35, 3.35], [92.5, 92.5], [2.7, 4.45], color=INK, linewidth=1)
-    arrow((92.5, 4.45), (75, 4.45), "mma")
+    flow((92.5, 4.45), (75, 4.45), "mma")
     axes.text(78, 0.85, "mma", ha="center", va="center", size=8.5)
     axes.text(91.5, 1.6, "softmax, pack", ha="right", va="center", size=8.5)
 

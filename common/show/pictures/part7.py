@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from ...measure.issue_model import Costs, Loop, demands, loop_of, residents, schedule
 from ...measure.sass import Sass, mix
 from ..figures import BLUE, GREEN, GREY, INK, ORANGE, PALE, PINK, RED, SKY, WIDTH, YELLOW
-from .shapes import Place, box
+from .shapes import Place, arrow, box
 
 Curves = Mapping[str, Sequence[float]]
 
@@ -32,7 +32,7 @@ def sub_core() -> None:
     axes.text(1.5, 56.5, "sub-core 0", weight="bold", va="center")
     for warp in range(4):
         _box(axes, (19 + 11 * warp, 51, 9.5, 6.5), f"warp {4 * warp}", PALE)
-        _arrow(axes, 23.75 + 11 * warp, 51, 46)
+        arrow(axes, (23.75 + 11 * warp, 51), (23.75 + 11 * warp, 46))
     _box(axes, (2, 38, 75, 8), "scheduler: one instruction of one warp in each cycle", PALE)
     opcodes = {
         "tensor": "HMMA",
@@ -43,12 +43,12 @@ def sub_core() -> None:
     }
     for number, (pipe, examples) in enumerate(opcodes.items()):
         _box(axes, (2 + 15.2 * number, 16, 14.2, 17), f"$\\bf{{{pipe}}}$\n{examples}", _COLOURS[pipe])
-        _arrow(axes, 9.1 + 15.2 * number, 38, 33)
-    _arrow(axes, 69.9, 16, 8)
+        arrow(axes, (9.1 + 15.2 * number, 38), (9.1 + 15.2 * number, 33))
+    arrow(axes, (69.9, 16), (69.9, 8))
     for number in range(3):
         _box(axes, (80.5 + 6.7 * number, 13, 5.7, 47), "", "white")
         axes.text(83.35 + 6.7 * number, 36.5, f"sub-core {number + 1}", rotation=90, ha="center", va="center")
-        _arrow(axes, 83.35 + 6.7 * number, 13, 8)
+        arrow(axes, (83.35 + 6.7 * number, 13), (83.35 + 6.7 * number, 8))
     _box(axes, (0, 0, 99.6, 8), "shared memory: 128 bytes a cycle for all four", SKY)
     axes.set(xlim=(-1, 101), ylim=(-1, 61), title="One SM (schematic)")
     axes.axis("off")
@@ -150,7 +150,3 @@ def _stack(axes: Axes, rows: list[str], parts: Curves, colours: Sequence[str], f
 
 def _box(axes: Axes, place: Place, text: str, colour: str, edge: str = GREY) -> None:
     box(axes, place, text, "white" if colour in _DARK else INK, facecolor=colour, edgecolor=edge)
-
-
-def _arrow(axes: Axes, x: float, start: float, end: float) -> None:
-    axes.annotate("", (x, end), (x, start), arrowprops={"arrowstyle": "->", "color": INK, "shrinkA": 0, "shrinkB": 0})

@@ -6,7 +6,6 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from ...emulator.instructions.tma import swizzled
@@ -19,7 +18,7 @@ from ...runtime.launch import Call
 from ..figures import BLUE, GREY, INK, ORANGE, PALE, SKY, WIDTH
 from ..reports import ratio
 from ..text import Code, Table
-from .shapes import box
+from .shapes import arrow, box
 
 Listing = Sequence[SassInstruction]
 
@@ -49,10 +48,10 @@ def draw_descriptors() -> None:
             axes.text(x + 62, y + 4, f"{4096 * panel + 1024 * group}", ha="right", va="center", size=8, color=INK)
         x, y = (0, 16) if is_v else (16, 0)
         axes.plot(x, y, "o", color=INK, clip_on=False)
-        _arrow(axes, (x, y), (x, y + 8))
+        arrow(axes, (x, y), (x, y + 8), arrowstyle="-|>", linewidth=2)
         axes.text(x + (3 if is_v else -2), y + 5, "SBO", ha="left" if is_v else "right", va="center", weight="bold")
         if is_v:
-            _arrow(axes, (x, y), (x + 68, y))
+            arrow(axes, (x, y), (x + 68, y), arrowstyle="-|>", linewidth=2)
             axes.text(32, y - 1, "LBO", ha="center", va="bottom", weight="bold")
         axes.set(xlim=(-3, 133), ylim=(33, -2), title=title)
         axes.set(xlabel="head dim" + " (summed)" * (not is_v), ylabel="keys (summed)" if is_v else "queries or keys")
@@ -60,11 +59,6 @@ def draw_descriptors() -> None:
         axes.set_yticks([0, 8, 16, 24, 32])
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-
-
-def _arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float]) -> None:
-    style = {"arrowstyle": "-|>", "color": INK, "linewidth": 2, "shrinkA": 0, "shrinkB": 0}
-    axes.annotate("", end, start, arrowprops=style)
 
 
 def draw_ring(tiles: int = 6) -> None:

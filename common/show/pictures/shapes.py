@@ -10,6 +10,7 @@ from ..figures import INK
 MOST_REGISTERS = 255
 """Of one thread, on every target."""
 
+Point = tuple[float, float]
 Place = tuple[float, float, float, float]
 """A corner's x and y, a width and a height."""
 
@@ -21,3 +22,9 @@ def box(axes: Axes, place: Place, text: str = "", ink: str = INK, size: float = 
     if text:
         align = "center" if "\n" in text else "center_baseline"
         axes.text(x + width / 2, y + height / 2, text, ha="center", va=align, color=ink, size=size)
+
+
+def arrow(axes: Axes, start: Point, end: Point, colour: str = INK, gap: float = 0, **style: Any) -> None:
+    """`gap` is how far each end stops short, in points."""
+    style = {"arrowstyle": "->", "color": colour, "shrinkA": gap, "shrinkB": gap, **style}
+    axes.annotate("", end, start, arrowprops=style)
