@@ -35,7 +35,8 @@ class CommitGroups:
         finished_groups = np.zeros_like(self.committed)
         finished_groups[group.index] = self.committed[group.index] - pending
         for operation in self.operations:
-            if (done := operation.running & (operation.group_number < finished_groups[operation.threads])).any():
-                operation.running &= ~done
+            done = operation.running & (operation.group_number < finished_groups[operation.threads])
+            if np.count_nonzero(done):
+                operation.running ^= done
                 operation.finish(done)
-        self.operations = [operation for operation in self.operations if operation.running.any()]
+        self.operations = [operation for operation in self.operations if np.count_nonzero(operation.running)]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .group import WARP
+from .group import WARP, distinct
 from .ptx import Site
 
 BANKS, BANK_BYTES, SECTOR_BYTES = 32, 4, 32
@@ -60,7 +60,7 @@ def shared_traffic(threads: np.ndarray, addresses: np.ndarray, width: int) -> di
     """
     width = max(width, BANK_BYTES)
     slots = BANKS * BANK_BYTES // width  # both the lanes in a phase and the groups of banks
-    requests = np.unique(threads // slots << 32 | addresses // width)
+    requests = distinct(threads // slots << 32 | addresses // width)
     phases, slot = requests >> 32, requests % slots
     per_slot = np.bincount(phases * slots + slot, minlength=(int(phases[-1]) + 1) * slots)
     passes = per_slot.reshape(-1, slots).max(axis=1)
@@ -68,5 +68,5 @@ def shared_traffic(threads: np.ndarray, addresses: np.ndarray, width: int) -> di
 
 
 def global_traffic(threads: np.ndarray, addresses: np.ndarray, writing: bool) -> dict[str, int]:
-    sectors = np.unique(threads // WARP << 52 | addresses // SECTOR_BYTES)
+    sectors = distinct(threads // WARP << 52 | addresses // SECTOR_BYTES)
     return {"store_sectors" if writing else "load_sectors": len(sectors)}

@@ -33,12 +33,12 @@ class Group:
         return self.ids % WARP
 
     @cached_property
-    def warp_count(self) -> int:
-        return 1 + int(np.count_nonzero(np.diff(self.ids // WARP)))
+    def warps(self) -> np.ndarray:
+        return distinct(self.ids // WARP)
 
-    @property
+    @cached_property
     def is_whole_warps(self) -> bool:
-        return self.size == WARP * self.warp_count
+        return self.size == WARP * len(self.warps)
 
     def split(self, condition: np.ndarray) -> tuple["Group | None", "Group | None"]:
         """The threads for which `condition` holds, and the others."""
@@ -49,6 +49,12 @@ class Group:
 
     def __or__(self, other: "Group | None") -> "Group":
         return Group(np.sort(np.concatenate([self.ids, other.ids]), kind="stable")) if other else self
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Like `np.unique`, which hashes, and is many times slower on values that are nearly in order."""
+    values = np.sort(values)
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
 
 
 def lane_masks(ids: np.ndarray, thread_count: int) -> np.ndarray:

@@ -31,6 +31,7 @@ class Hazards:
         self.cell_bytes, self.site = cell_bytes, site
         cells = blocks * pitch // cell_bytes
         self.now = np.ones(blocks * self.warps, np.int32)
+        self.in_block = np.tile(np.arange(self.warps, dtype=np.int32), blocks)  # each warp's number in its block
         self.seen = np.zeros((blocks * self.warps, self.warps + MOST_MBARRIERS), np.int32)
         self.write_stamp = np.full(cells, NEVER_WRITTEN, np.int32)
         self.writer, self.write_clock, self.write_pc = np.zeros((3, cells), np.int32)
@@ -42,9 +43,8 @@ class Hazards:
     # ---- Barriers
 
     def sync_warps(self, group: Group) -> None:
-        warps = np.unique(group.ids // WARP)
-        self.seen[warps, warps % self.warps] = self.now[warps]
-        self.now[warps] += 1
+        self.seen[group.warps, group.warps % self.warps] = self.now[group.warps]
+        self.now[group.warps] += 1
 
     def sync_block(self, released: np.ndarray) -> None:
         """The warps in the [blocks, threads] mask each learn all that any of them has seen."""
@@ -64,36 +64,25 @@ class Hazards:
 
     def read(self, pc: int, threads: np.ndarray, positions: np.ndarray, width: int, by_warp: bool = False) -> None:
         """`by_warp` is for ldmatrix, where the bytes go to other lanes than the one that names them."""
-        cells, column = self.cells(positions, width), threads[:, None]
-        self.check_after_write(column, cells, "reads", by_warp)
-        slots = cells * self.warps + column // WARP % self.warps
+        cells, warps = self.cells(positions, width), threads // WARP
+        self.check_after_write(threads, cells, "reads", by_warp)
+        slots, now = cells * self.warps + self.in_block[warps], self.now[warps]
         stamps, readers = self.read_stamp.reshape(-1), self.reader.reshape(-1)
-        now = self.now[column // WARP]
         if by_warp:
             readers[slots] = SEVERAL
         else:
-            readers[slots] = np.where((stamps[slots] == now) & (readers[slots] != column), SEVERAL, column)
-            readers[slots[readers[slots] != column]] = SEVERAL
+            ids = threads.astype(readers.dtype)
+            readers[slots] = np.where((stamps[slots] == now) & (readers[slots] != ids), SEVERAL, ids)
+            readers[slots[readers[slots] != ids]] = SEVERAL
         stamps[slots] = now
         self.read_pc.reshape(-1)[slots] = pc
 
     def write(self, pc: int, threads: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
-        cells, column = self.cells(positions, width), threads[:, None]
-        self.check_after_write(column, cells, "writes", by_warp=False)
-        unseen = self.read_stamp[cells] > self.seen[column // WARP, : self.warps]
-        if (unseen := unseen & (self.reader[cells] != column[..., None])).any():
-            i, j, warp = _worst(unseen, np.arange(self.warps) != column[..., None] // WARP % self.warps)
-            if self.read_stamp[cells[i, j], warp] == IN_FLIGHT:
-                raise Fault(
-                    threads[i],
-                    f"missing wait: it writes {self.place(cells[i, j])} while "
-                    f"{self.site(self.read_pc[cells[i, j], warp])} may still be reading it. "
-                    "The warp that started that read must wait for it first",
-                )
-            raise self.race(threads[i], "writes", cells[i, j], warp, "read", self.read_pc[cells[i, j], warp])
-        self.writer[cells], self.write_pc[cells], self.unfenced[cells] = column, pc, True
-        self.write_clock[cells] = column // WARP % self.warps
-        self.write_stamp[cells] = self.now[column // WARP]
+        cells, warps = self.cells(positions, width), threads // WARP
+        self.check_after_write(threads, cells, "writes", by_warp=False)
+        self.check_after_read(threads, cells)
+        self.writer[cells], self.write_pc[cells], self.unfenced[cells] = threads.astype(self.writer.dtype), pc, True
+        self.write_clock[cells], self.write_stamp[cells] = self.in_block[warps], self.now[warps]
         return cells
 
     def publish(self, positions: np.ndarray, width: int) -> None:
@@ -105,12 +94,7 @@ class Hazards:
     def start_copy(self, pc: int, threads: np.ndarray, positions: np.ndarray, width: int) -> None:
         """A cp.async that has been waited for counts as a write by its thread, made at the wait."""
         cells = self.write(pc, threads, positions, width)
-        self.write_stamp[cells] = IN_FLIGHT
-
-        def finish(done: np.ndarray) -> None:
-            self.write_stamp[cells[done]] = self.now[threads[done, None] // WARP]
-
-        self.copies.start(threads, finish)
+        self.hold(self.write_stamp, cells, threads, self.copies)
 
     def write_by_tma(
         self, pc: int, threads: np.ndarray, positions: np.ndarray, width: int, clock: int, stamp: int
@@ -121,23 +105,31 @@ class Hazards:
         self.unfenced[cells] = False
 
     def start_async_read(
-        self, pc: int, threads: np.ndarray, positions: np.ndarray, width: int, groups: CommitGroups
+        self, pc: int, leaders: np.ndarray, positions: np.ndarray, width: int, groups: CommitGroups
     ) -> None:
-        """A read by wgmma or by a TMA store. It goes on until it has been waited for."""
+        """A read by wgmma or by a TMA store. It goes on until it has been waited for.
+
+        `leaders` are the threads that start it. Each has an equal run of the positions.
+        """
+        threads = leaders.repeat(len(positions) // len(leaders))
         self.read(pc, threads, positions, width, by_warp=True)
         cells = self.cells(positions, width)
-        if (unfenced := self.unfenced[cells]).any():
-            i, j = np.argwhere(unfenced)[0]
+        if np.count_nonzero(unfenced := self.unfenced[cells]):
+            i, j = np.argwhere(unfenced.T)[0]
             raise Fault(
                 threads[i],
-                f"missing proxy fence: it reads {self.place(cells[i, j])} through the async proxy, after the ordinary "
-                f"store of {self.site(self.write_pc[cells[i, j]])}. Put fence_async_proxy() after the store",
+                f"missing proxy fence: it reads {self.place(cells[j, i])} through the async proxy, after the ordinary "
+                f"store of {self.site(self.write_pc[cells[j, i]])}. Put fence_async_proxy() after the store",
             )
-        warps = threads[:, None] // WARP
-        self.read_stamp[cells, warps % self.warps] = IN_FLIGHT
+        self.hold(self.read_stamp.reshape(-1), cells * self.warps + self.in_block[threads // WARP], leaders, groups)
+
+    def hold(self, stamps: np.ndarray, places: np.ndarray, threads: np.ndarray, groups: CommitGroups) -> None:
+        """Each thread's equal share of the places is in flight, and is stamped when the thread has waited."""
+        stamps[places] = IN_FLIGHT
+        shares = places.reshape(len(places), len(threads), -1)
 
         def finish(done: np.ndarray) -> None:
-            self.read_stamp[cells[done], warps[done] % self.warps] = self.now[warps[done]]
+            stamps[shares.compress(done, axis=1)] = self.now[threads[done, None] // WARP]
 
         groups.start(threads, finish)
 
@@ -145,7 +137,7 @@ class Hazards:
         """It covers the stores that the thread has made, and those that its warp has seen."""
         cells = np.flatnonzero(self.unfenced)
         covered = np.isin(self.writer[cells], group.ids)
-        for warp in np.unique(group.ids // WARP):
+        for warp in group.warps:
             in_block = cells * self.cell_bytes // self.pitch == warp // self.warps
             covered |= in_block & (self.write_stamp[cells] <= self.seen[warp, self.write_clock[cells]])
         self.unfenced[cells[covered]] = False
@@ -153,24 +145,43 @@ class Hazards:
     # ---- Checks and reports
 
     def cells(self, positions: np.ndarray, width: int) -> np.ndarray:
-        return positions[:, None] // self.cell_bytes + np.arange(width // self.cell_bytes)
+        """[cells of an access, accesses]. NumPy is far faster with the long axis last."""
+        return positions // self.cell_bytes + np.arange(width // self.cell_bytes)[:, None]
 
-    def check_after_write(self, column: np.ndarray, cells: np.ndarray, verb: str, by_warp: bool) -> None:
-        stamps, writers = self.write_stamp.take(cells), self.writer.take(cells)
-        unseen = stamps > self.seen.take(column // WARP * self.seen.shape[1] + self.write_clock.take(cells))
-        if not unseen.any():
+    def check_after_read(self, threads: np.ndarray, cells: np.ndarray) -> None:
+        unseen = self.read_stamp.take(cells, axis=0) > self.seen[:, : self.warps].take(threads // WARP, axis=0)
+        if not np.count_nonzero(unseen):
             return
+        unseen &= self.reader.take(cells, axis=0) != threads[:, None]
+        if not np.count_nonzero(unseen):
+            return
+        j, i, warp = _worst(unseen, np.arange(self.warps) != threads[:, None] // WARP % self.warps)
+        thread, cell = threads[i], cells[j, i]
+        if self.read_stamp[cell, warp] == IN_FLIGHT:
+            raise Fault(
+                thread,
+                f"missing wait: it writes {self.place(cell)} while {self.site(self.read_pc[cell, warp])} may still be "
+                "reading it. The warp that started that read must wait for it first",
+            )
+        raise self.race(thread, "writes", cell, warp, "read", self.read_pc[cell, warp])
+
+    def check_after_write(self, threads: np.ndarray, cells: np.ndarray, verb: str, by_warp: bool) -> None:
+        stamps = self.write_stamp.take(cells)
+        unseen = stamps > self.seen.take(threads // WARP * self.seen.shape[1] + self.write_clock.take(cells))
+        if not np.count_nonzero(unseen):
+            return
+        writers = self.writer.take(cells)
         if not by_warp:
-            unseen &= (writers != column) | (stamps >= IN_FLIGHT)
+            unseen &= (writers != threads) | (stamps >= IN_FLIGHT)
         if verb == "writes":
             unseen &= stamps != NEVER_WRITTEN
-        if not unseen.any():
+        if not np.count_nonzero(unseen):
             return
-        i, j = _worst(unseen, writers // WARP != column // WARP)
-        thread, cell = column[i, 0], cells[i, j]
-        if stamps[i, j] == NEVER_WRITTEN:
+        j, i = _worst(unseen, writers // WARP != threads // WARP)
+        thread, cell = threads[i], cells[j, i]
+        if stamps[j, i] == NEVER_WRITTEN:
             raise Fault(thread, f"unwritten memory: it reads {self.place(cell)}, which nothing has written")
-        if stamps[i, j] == IN_FLIGHT:
+        if stamps[j, i] == IN_FLIGHT:
             raise Fault(
                 thread,
                 f"missing wait: it {verb} {self.place(cell)} while the cp.async of "
@@ -183,7 +194,7 @@ class Hazards:
                 f"missing wait: it {verb} {self.place(cell)} while the TMA copy of {self.site(self.write_pc[cell])} "
                 "may be in flight. Wait for that phase of the copy's mbarrier first",
             )
-        raise self.race(thread, verb, cell, writers[i, j] // WARP % self.warps, "wrote", self.write_pc[cell])
+        raise self.race(thread, verb, cell, writers[j, i] // WARP % self.warps, "wrote", self.write_pc[cell])
 
     def race(self, thread: int, verb: str, cell: int, other_warp: int, other_verb: str, other_pc: int) -> Fault:
         same_warp = other_warp == thread // WARP % self.warps
@@ -203,4 +214,5 @@ class Hazards:
 
 def _worst(hazards: np.ndarray, between_warps: np.ndarray) -> list[int]:
     """The index of the hazard to report: one between warps if there is any, since its cure covers the rest."""
-    return np.argwhere(hazards & between_warps if (hazards & between_warps).any() else hazards)[0].tolist()
+    found = np.argwhere(hazards & between_warps if (hazards & between_warps).any() else hazards)
+    return found[np.argmin(found[:, 1])].tolist()  # that of the first access

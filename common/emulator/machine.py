@@ -89,11 +89,11 @@ class Program:
             batch.active = group
             if counts is not None:
                 batch.metrics, batch.event = counts.table[step.site, step.kind], None
-                batch.metrics["instructions"] += group.warp_count
+                batch.metrics["instructions"] += len(group.warps)
                 if traced and group.ids[0] < WARP and len(counts.trace) < MOST_TRACED_EVENTS:
                     batch.event = Event(step.opcode, step.kind, step.site)
                     counts.trace.append(batch.event)
-            step.execute(batch)
+            step.handler(batch, *step.operands)
             if step.falls_through:
                 scheduler.resume(batch.pc + 1, group)
         raise Fault(batch.active.ids[0], f"still running after {MOST_STEPS:,} instructions; the loop may never end")

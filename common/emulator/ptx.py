@@ -1,11 +1,11 @@
 """PTX text to Python objects: variables, operands, and instructions that know their source line."""
 
+import functools
 import math
 import re
 import struct
-from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -58,8 +58,7 @@ class Site:
         return f"{self.file}:{self.lines[0]}" + (f" (from line {callers})" if callers else "")
 
 
-@dataclass(frozen=True, slots=True)
-class Instruction:
+class Instruction(NamedTuple):
     opcode: str
     operands: tuple[Operand, ...]
     guard: Register | None
@@ -89,6 +88,7 @@ _VARIABLE = re.compile(
 )
 _STATEMENT = re.compile(r"\s*(\.loc\b[^\n]*|[{}]|[\w$]+:(?!:)|[^;]+;)")
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*);", re.DOTALL)
+_PLACE = re.compile(r"(\d+) (\d+) (\d+)")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*")
 
 
@@ -127,12 +127,20 @@ def file_name(path: str) -> str:
 
 def as_type(value: int | np.floating, type: str) -> np.ndarray:
     """An immediate operand as a one-element array. A float used as bits keeps its bits."""
-    dtype = TYPES[type]
     if isinstance(value, np.floating):
+        dtype = TYPES[type]
         return np.array([value], dtype) if dtype.kind == "f" else np.array([value]).view(dtype)
-    return np.array([value % 2**64], np.uint64).astype(dtype)
+    return _integer_as(value, type)
 
 
+@functools.lru_cache(maxsize=4096)
+def _integer_as(value: int, type: str) -> np.ndarray:
+    array = np.array([value % 2**64], np.uint64).astype(TYPES[type])
+    array.flags.writeable = False
+    return array
+
+
+@functools.lru_cache(maxsize=4096)
 def _number(word: str) -> int | np.floating:
     if word[:2] in ("0f", "0F"):
         return np.uint32(int(word[2:], 16)).view(np.float32)
@@ -152,7 +160,8 @@ class _BodyParser:
         self.site = Site(file, ())
         self.lines_at: dict[tuple[str, ...], tuple[int, ...]] = {}
         # Inline assembly repeats its names, so each pair of braces renames what it declares.
-        self.registers: ChainMap[str, Register] = ChainMap()
+        self.registers: dict[str, Register] = {}
+        self.hidden: list[dict[str, Register | None]] = [{}]  # For each open brace, what its names meant outside.
         self.scope: tuple[int, ...] = ()
         self.scopes_opened = 0
         self.jumps: list[tuple[int, tuple[int, ...]]] = []
@@ -164,12 +173,17 @@ class _BodyParser:
             self.locate(statement)
         elif statement == "{":
             self.scopes_opened += 1
-            self.scope, self.registers = (*self.scope, self.scopes_opened), self.registers.new_child()
+            self.scope += (self.scopes_opened,)
+            self.hidden.append({})
         elif statement == "}":
             if not self.scope:
                 self.resolve_jumps()
                 return False
-            self.scope, self.registers = self.scope[:-1], self.registers.parents
+            self.scope = self.scope[:-1]
+            for name, outer in self.hidden.pop().items():
+                del self.registers[name]
+                if outer:
+                    self.registers[name] = outer
         elif statement.endswith(":"):
             self.labels[self.scope, statement[:-1]] = len(self.entry.instructions)
         elif statement.startswith(".reg"):
@@ -182,10 +196,10 @@ class _BodyParser:
 
     def locate(self, statement: str) -> None:
         """`.loc file line column [, inlined_at file line column]`; the caller's `.loc` came before."""
-        here, *caller = re.findall(r"(\d+) (\d+) (\d+)", statement)
+        here, *caller = _PLACE.findall(statement)
         own = (int(here[1]),) if here[0] == self.file_number and here[1] != "0" else ()
         lines = self.lines_at[here] = own + (self.lines_at.get(caller[0], ()) if caller else ())
-        if lines:
+        if lines and lines != self.site.lines:
             self.site = Site(self.site.file, lines)
 
     def declare(self, statement: str) -> None:
@@ -193,6 +207,7 @@ class _BodyParser:
         for name in names:
             stem, _, count = name.rstrip(">").partition("<")
             for full in [f"{stem}{index}" for index in range(int(count))] if count else [stem]:
+                self.hidden[-1].setdefault(full, self.registers.get(full))
                 self.registers[full] = Register(f"{full}{self.scope or ''}", type)
 
     def add_instruction(self, statement: str) -> None:

@@ -51,7 +51,7 @@ class Scheduler:
 
     def resume(self, pc: int, group: Group | None) -> None:
         if group:
-            self.ready[pc] = group | self.ready.get(pc)
+            self.ready[pc] = group | self.ready[pc] if pc in self.ready else group
 
     def resume_last(self, pc: int, group: Group) -> None:
         """For a loop that polls memory: let every other thread run first."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,9 +43,11 @@ class Threads:
         self.count = scheduler.alive.size
         self.registers: dict[str, np.ndarray] = {}
         self.mbarriers = MBarriers(hazards, len(scheduler.alive))
-        # The registers of running wgmmas, by name: the threads that may not read one, or not write it.
-        self.unreadable: dict[str, np.ndarray] = {}
-        self.unwritable: dict[str, np.ndarray] = {}
+        # For each list of registers that wgmmas have used, how many of those wgmmas each thread still has running.
+        self.running: dict[tuple[bool, tuple[str, ...]], np.ndarray] = {}
+        # By a register's name, those of the counts that must be 0 before a thread reads it, or writes it.
+        self.unreadable: dict[str, list[np.ndarray]] = {}
+        self.unwritable: dict[str, list[np.ndarray]] = {}
         self.has_polled = np.zeros(self.count, bool)
         # The machine sets these before each instruction. The last two stay None unless it is counting.
         self.pc = 0
@@ -59,7 +61,7 @@ class Threads:
         """A register of every thread in the batch. It starts with all bits set: NaN, if it is a float."""
         values = self.registers.get(register.name)
         if values is None:
-            values = self.registers[register.name] = np.full(self.count, _all_ones(register.type))
+            values = self.registers[register.name] = _all_ones(register.type, self.count).copy()
         return values
 
     def read(self, operand: Operand, type: str) -> np.ndarray:
@@ -68,15 +70,15 @@ class Threads:
             if operand.name in self.unreadable:
                 self.check_idle(self.unreadable[operand.name], "reads")
             values = self.register(operand)[self.active.index]
-            if values.itemsize != dtype.itemsize:
-                return values.astype(dtype)
-            return ~values if operand.negated else values.view(dtype)
+            if values.dtype is dtype:
+                return ~values if operand.negated else values
+            return values.view(dtype) if values.itemsize == dtype.itemsize else _bits(values).astype(dtype)
         if isinstance(operand, Symbol):
             if operand.name not in self.symbols:
                 raise UnsupportedError(f"the emulator does not know {operand.name}")
             value = self.symbols[operand.name]
             return as_type(value, type) if isinstance(value, int) else value[self.active.index].astype(dtype)
-        assert not isinstance(operand, Address | tuple)
+        assert not isinstance(operand, (Address, tuple))
         return as_type(operand, type)
 
     def read_each(self, operand: Operand, type: str) -> np.ndarray:
@@ -90,8 +92,12 @@ class Threads:
             if operand.name in self.unwritable:
                 self.check_idle(self.unwritable[operand.name], "writes")
             register = self.register(operand)
-            same_width = values.itemsize == register.itemsize
-            register[self.active.index] = values.view(register.dtype) if same_width else values
+            if values.dtype is register.dtype:
+                register[self.active.index] = values
+            elif values.itemsize == register.itemsize:
+                register[self.active.index] = values.view(register.dtype)
+            else:
+                _bits(register)[self.active.index] = values
 
     def read_vector(self, operand: Operand, type: str) -> np.ndarray:
         """[threads, elements] from `{a, b, ...}`, or from a single operand."""
@@ -105,29 +111,25 @@ class Threads:
         for i, element in enumerate(elements_of(operand)):
             self.write(element, vector[:, i])
 
-    def hold_registers(self, results: Sequence[Operand], inputs: Sequence[Operand]) -> None:
-        """Mark a wgmma's registers as busy until the active threads have waited for it."""
-        threads = self.active.ids
-        marks = [
-            table.setdefault(register.name, np.zeros(self.count, np.int16))
-            for table, registers in ((self.unreadable, results), (self.unwritable, (*results, *inputs)))
-            for register in registers
-            if isinstance(register, Register)
-        ]
-        for mark in marks:
-            mark[self.active.index] += 1
+    def hold_registers(self, operand: Operand, readable: bool) -> None:
+        """Mark some of a wgmma's registers as busy until the active threads have waited for it."""
+        group, names = self.active, tuple(one.name for one in elements_of(operand) if isinstance(one, Register))
+        if (running := self.running.get((readable, names))) is None:
+            running = self.running[readable, names] = np.zeros(self.count, np.int16)
+            for table in (self.unwritable,) if readable else (self.unwritable, self.unreadable):
+                for name in names:
+                    table.setdefault(name, []).append(running)
+        running[group.index] += 1
 
         def finish(done: np.ndarray) -> None:
-            waited = Group(threads[done]).index
-            for mark in marks:
-                mark[waited] -= 1
+            running[group.index] -= done
 
-        self.hazards.products.start(threads, finish)
+        self.hazards.products.start(group.ids, finish)
 
-    def check_idle(self, products: np.ndarray, verb: str) -> None:
-        if (busy := products[self.active.index] > 0).any():
+    def check_idle(self, counts: list[np.ndarray], verb: str) -> None:
+        if np.count_nonzero(busy := functools.reduce(np.add, counts)[self.active.index]):
             raise Fault(
-                self.active.ids[busy][0],
+                self.active.ids[busy > 0][0],
                 f"missing wait: it {verb} a register that a running wgmma is using. "
                 "Commit the wgmma and wait for it first",
             )
@@ -178,6 +180,12 @@ def elements_of(operand: Operand) -> tuple[Operand, ...]:
     return operand if isinstance(operand, tuple) else (operand,)
 
 
-@functools.cache
-def _all_ones(type: str) -> np.generic:
-    return np.True_ if type == "pred" else as_type(-1, f"u{8 * TYPES[type].itemsize}")[0]
+def _bits(register: np.ndarray) -> np.ndarray:
+    return register if register.dtype == bool else register.view(f"u{register.itemsize}")
+
+
+@functools.lru_cache(maxsize=64)
+def _all_ones(type: str, count: int) -> np.ndarray:
+    register = np.zeros(count, TYPES[type])
+    _bits(register)[:] = ~_bits(register)
+    return register

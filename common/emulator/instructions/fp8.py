@@ -3,13 +3,13 @@
 import numpy as np
 
 from ..group import WARP
-from ..ptx import Operand, Register
-from ..threads import Threads, elements_of
+from ..ptx import Operand
+from ..threads import Threads
 from .matrix import operand_from_fragments
 from .registry import instruction, whole_warp
 from .rounding import to_e4m3
 from .tma import CHUNK_BYTES
-from .wgmma import read_matrix, require_warpgroups
+from .wgmma import by_register, read_accumulator, read_matrix, require_warpgroups, write_accumulator
 
 FRACTION_BITS = 13
 
@@ -38,15 +38,9 @@ def multiply_async(
         A = read_matrix(t, a, "e4m3", t.active.ids[::WARP, None] // WARP % 4 * 16 + np.arange(16))
     B = read_matrix(t, b, "e4m3", np.arange(int(n)))
 
-    # Another wgmma may use the accumulator while it is busy, so the checks are skipped.
-    registers = [t.register(one).view(np.float32) for one in elements_of(d) if isinstance(one, Register)]
-    held = np.where(t.read(add, "pred"), [register[t.active.index] for register in registers], np.float32(0))
+    held = np.where(t.read(add, "pred"), read_accumulator(t, d), np.float32(0))
     C = held.reshape(-1, 2, 2, len(A), 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(len(A), 16, -1)
-    D = truncated_product(sign_a * sign_b * A, B, C)
-    by_register = D.reshape(len(A), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(held.shape)
-    for register, values in zip(registers, by_register, strict=True):
-        register[t.active.index] = values
-    t.hold_registers(elements_of(d), elements_of(a) if isinstance(a, tuple) else ())
+    write_accumulator(t, d, a, by_register(truncated_product(sign_a * sign_b * A, B, C)))
 
 
 def truncated_product(A: np.ndarray, B: np.ndarray, C: np.ndarray) -> np.ndarray:

@@ -4,11 +4,10 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ...errors import UnsupportedError
 from ..ptx import Instruction, Operand, Register, Site
-from ..threads import Threads
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 
@@ -25,8 +24,7 @@ class Definition:
     shared_width: Callable[..., int] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """An instruction that is ready to execute."""
 
     opcode: str
@@ -36,7 +34,9 @@ class Step:
     members: Operand | None
     falls_through: bool
     shared_width: int
-    execute: Callable[[Threads], None]
+    handler: Callable[..., None]
+    """It takes the threads and then the operands."""
+    operands: tuple[Operand, ...]
 
 
 DEFINITIONS: list[Definition] = []
@@ -77,10 +77,13 @@ def last_operand(operands: tuple[Operand, ...]) -> Operand:
 
 
 @functools.cache
-def look_up(opcode: str) -> tuple[Definition, dict[str, str | None]] | None:
+def look_up(opcode: str) -> tuple[Definition, int, Callable[..., None]] | None:
+    """The definition, with its shared width and its handler for this opcode's modifiers."""
     for definition in DEFINITIONS:
         if match := definition.pattern.fullmatch(opcode):
-            return definition, match.groupdict()
+            modifiers = match.groupdict()
+            shared_width = definition.shared_width(**modifiers) if definition.shared_width else 0
+            return definition, shared_width, functools.partial(definition.handler, **modifiers)
     return None
 
 
@@ -90,15 +93,15 @@ def decode(source: Instruction) -> Step:
             f"{source.site}: the emulator does not know the instruction {source.opcode}. "
             "Run the kernel on a GPU, or add the instruction to common/emulator/instructions."
         )
-    definition, modifiers = found
-    handler, operands = definition.handler, source.operands
+    definition, shared_width, handler = found
     return Step(
         source.opcode,
         definition.kind,
         source.site,
         source.guard,
-        definition.members(operands) if definition.members else None,
+        definition.members(source.operands) if definition.members else None,
         definition.falls_through,
-        definition.shared_width(**modifiers) if definition.shared_width else 0,
-        lambda threads: handler(threads, *operands, **modifiers),
+        shared_width,
+        handler,
+        source.operands,
     )

@@ -7,15 +7,15 @@ HALVES: dict[str, np.dtype] = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_
 E4M3, LARGEST_E4M3 = np.dtype(ml_dtypes.float8_e4m3fn), 448.0
 
 with np.errstate(invalid="ignore"):
-    _WIDENED = {
-        name: np.arange(1 << 16, dtype=np.uint16).view(half).astype(np.float32) for name, half in HALVES.items()
-    }
-    _WIDENED["e4m3"] = np.arange(1 << 8, dtype=np.uint8).view(E4M3).astype(np.float32)
+    _F16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    _E4M3_VALUES = np.arange(1 << 8, dtype=np.uint8).view(E4M3).astype(np.float32)
 
 
 def widen(bits: np.ndarray, type: str) -> np.ndarray:
     """16-bit floats or pairs of 8-bit ones, given as their bits, to FP32. A table is faster than NumPy's cast."""
-    return _WIDENED[type].take(bits.view(np.uint8) if type == "e4m3" else bits)
+    if type == "bf16":  # It is the top half of an FP32.
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    return _F16_VALUES.take(bits) if type == "f16" else _E4M3_VALUES.take(bits.view(np.uint8))
 
 
 def to_e4m3(x: np.ndarray) -> np.ndarray:
@@ -40,12 +40,14 @@ def sticky_sum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     part = total - x
     error = (x - (total - part)) + (y - part)
     needs_bit = np.isfinite(total) & (error != 0) & (total.view(np.uint64) & 1 == 0)
-    return np.where(needs_bit, np.nextafter(total, error * np.inf), total)
+    return np.nextafter(total, error * np.inf, out=total, where=needs_bit)
 
 
 def flush(x: np.ndarray, ftz: str | None) -> np.ndarray:
     """`.ftz`, flush to zero: a value too small to be normal becomes a zero of the same sign."""
-    return np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x) if ftz else x
+    if ftz and np.count_nonzero(small := np.abs(x) < np.finfo(x.dtype).tiny):
+        return np.where(small, x * 0, x)
+    return x
 
 
 def saturate(x: np.ndarray, sat: str | None) -> np.ndarray:

@@ -54,7 +54,7 @@ def load(t: Threads, destination: Operand, box: Operand, barrier: Operand) -> No
 def store(t: Threads, box: Operand, source: Operand) -> None:
     """What would fall outside the tensor is dropped."""
     for thread, shared, inside, positions in _boxes(t, source, box, writing=True):
-        t.hazards.start_async_read(t.pc, thread, shared, CHUNK_BYTES, t.hazards.tma_stores)
+        t.hazards.start_async_read(t.pc, thread[:1], shared, CHUNK_BYTES, t.hazards.tma_stores)
         t.spaces["global"].store(positions, t.spaces["shared"].load(shared[inside], CHUNK_BYTES))
 
 
@@ -70,7 +70,7 @@ def load_bytes(t: Threads, destination: Operand, source: Operand, size: Operand,
 @instruction("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32", "tma", shared_width=lambda: CHUNK_BYTES)
 def add_bytes(t: Threads, destination: Operand, source: Operand, size: Operand) -> None:
     for thread, shared, positions in _runs(t, source, destination, size, writing=True):
-        t.hazards.start_async_read(t.pc, thread, shared, CHUNK_BYTES, t.hazards.tma_stores)
+        t.hazards.start_async_read(t.pc, thread[:1], shared, CHUNK_BYTES, t.hazards.tma_stores)
         add_floats(t.spaces["global"], positions, t.spaces["shared"].load(shared, CHUNK_BYTES).view(np.float32))
 
 
@@ -132,13 +132,12 @@ def _boxes(t: Threads, panel: Operand, box: Operand, writing: bool) -> Iterator[
             raise Fault(thread, f"misaligned: a panel must start on a multiple of {ROW_BYTES} bytes, not at {start}")
         offsets = np.arange(0, box_rows * ROW_BYTES, CHUNK_BYTES)
         threads = np.full(len(offsets), thread)
-        index = (
-            first
-            + np.outer(offsets % ROW_BYTES // ELEMENT_BYTES, [1, 0, 0, 0])
-            + np.outer(offsets // ROW_BYTES, [0, 1, 0, 0])
-        )
-        inside = ((index >= 0) & (index < numbers[:4])).all(axis=1)
-        addresses = address + index[inside] @ [ELEMENT_BYTES, *numbers[4:]]
+        index = first[0] + offsets % ROW_BYTES // ELEMENT_BYTES, first[1] + offsets // ROW_BYTES, *first[2:]
+        inside, addresses = np.ones(len(offsets), bool), np.full(len(offsets), address)
+        for place, size, stride in zip(index, numbers[:4], (ELEMENT_BYTES, *numbers[4:]), strict=True):
+            inside &= (place >= 0) & (place < size)
+            addresses += place * stride
+        addresses = addresses[inside]
         if t.metrics is not None:
             t.metrics.update(global_traffic(threads[inside], addresses, writing), wavefronts=box_rows)
         places = swizzled(start + offsets) if swizzle else start + offsets

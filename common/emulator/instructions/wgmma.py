@@ -41,14 +41,8 @@ def multiply_async(
     columns = np.arange(int(n))
     B = _read_transposed(t, b, type, columns[: int(n) // 8]) if transposed[-1] else read_matrix(t, b, type, columns)
 
-    product = sign_a * sign_b * (A @ B.swapaxes(1, 2))
-    by_register = product.reshape(len(A), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, t.active.size)
-    adding = t.read(add, "pred")
-    for register, values in zip(elements_of(d), by_register, strict=True):
-        assert isinstance(register, Register)  # Another wgmma may use it while it is busy, so skip the checks.
-        held = t.register(register).view(np.float32)
-        held[t.active.index] = np.where(adding, held[t.active.index] + values, values)
-    t.hold_registers(elements_of(d), elements_of(a) if isinstance(a, tuple) else ())
+    product = by_register(sign_a * sign_b * (A @ B.swapaxes(1, 2)))
+    write_accumulator(t, d, a, np.where(t.read(add, "pred"), read_accumulator(t, d) + product, product))
 
 
 @instruction("wgmma.commit_group.sync.aligned", "wgmma wait", members=whole_warp)
@@ -70,6 +64,29 @@ def require_warpgroups(t: Threads) -> None:
     t.require_whole_warps()
     if t.hazards.warps % 4:
         raise Fault(t.active.ids[0], "wgmma needs whole warpgroups of 128 threads")
+
+
+def by_register(D: np.ndarray) -> np.ndarray:
+    """From each warp's 16 rows to [registers, threads]."""
+    return D.reshape(len(D), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, len(D) * WARP)
+
+
+def read_accumulator(t: Threads, d: Operand) -> np.ndarray:
+    """[registers, threads]. Another wgmma may use it while it is busy, so the checks are skipped."""
+    return np.array([register[t.active.index] for register in _registers(t, d)])
+
+
+def write_accumulator(t: Threads, d: Operand, a: Operand, values: np.ndarray) -> None:
+    """It is busy from now on, and so is A if that is in registers."""
+    for register, row in zip(_registers(t, d), values, strict=True):
+        register[t.active.index] = row
+    t.hold_registers(d, readable=False)
+    if isinstance(a, tuple):
+        t.hold_registers(a, readable=True)
+
+
+def _registers(t: Threads, d: Operand) -> list[np.ndarray]:
+    return [t.register(one).view(np.float32) for one in elements_of(d) if isinstance(one, Register)]
 
 
 def read_matrix(t: Threads, descriptor: Operand, type: str, rows: np.ndarray) -> np.ndarray:
@@ -99,7 +116,9 @@ def _fields(t: Threads, descriptor: Operand) -> list[np.ndarray]:
 
 def _read_chunks(t: Threads, addresses: np.ndarray, type: str) -> np.ndarray:
     """[warps, rows, elements] in FP32, from unswizzled addresses as [warps, rows, chunks]."""
-    threads, shared = np.repeat(t.active.ids[::WARP], addresses[0].size), t.spaces["shared"]
-    positions = shared.locate(threads, swizzled(addresses.ravel()), CHUNK_BYTES, writing=False)
+    threads, shared = t.active.ids[::WARP], t.spaces["shared"]
+    positions = shared.locate(
+        threads.repeat(addresses[0].size), swizzled(addresses.ravel()), CHUNK_BYTES, writing=False
+    )
     t.hazards.start_async_read(t.pc, threads, positions, CHUNK_BYTES, t.hazards.products)
     return widen(shared.load(positions, CHUNK_BYTES).view(np.uint16), type).reshape(*addresses.shape[:2], -1)
