@@ -10,7 +10,7 @@ from common.errors import UnsupportedError
 from common.ladder.forward import Forward
 from common.ladder.table import ROOT, find_stage
 from common.measure.profile import machine_code
-from common.measure.sass import Sass, mix
+from common.measure.sass import Sass, disassemble, disassemble_together, mix
 from common.runtime import backends, compiler
 from common.runtime.compiler import compile_source
 from common.runtime.source import Source
@@ -127,3 +127,18 @@ def test_occupancy(arch, registers, smem, threads, blocks):
 def test_the_main_loop_of_part_8_is_the_unmasked_one_without_its_rescale(causal):
     loop = mix(machine_code("part8", case=replace(Forward.typical("bf16"), causal=causal)).main_loop)
     assert (loop["HMMA"], loop["LDSM"], loop["FSEL"], loop["SHFL"]) == (256, 80, 0, 0)
+
+
+def test_kernels_disassembled_together_have_the_code_that_each_has_alone(monkeypatch):
+    def outline(code):
+        return [(one.opcode, one.guard, one.target) for one in code.instructions]
+
+    monkeypatch.setattr("common.measure.sass.WORKERS", 1)
+    wanted = [("part8", arch) for arch in backends.LIMITS] + [("part9", "sm_90"), ("appendix_fp8", "sm_90")]
+    kernels = []
+    for name, arch in wanted:
+        stage, backend = find_stage(name), replace(backends.emulator(arch), from_ptx=False)
+        kernels.append(stage.bind(stage.adapt(stage.operation.typical("bf16"), backend), backend).kernel)
+    together = disassemble_together(kernels)
+    for kernel in kernels:
+        assert outline(together[kernel]) == outline(disassemble(kernel))

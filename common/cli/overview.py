@@ -20,9 +20,10 @@ from ..measure.judge import Verdict, judge
 from ..measure.peers import FLASH_2, installed_peers
 from ..measure.records import recorded_speeds
 from ..measure.samples import SAMPLE, first_group, load_sample
-from ..measure.sass import disassemble, resources
+from ..measure.sass import disassemble_together, resources
 from ..runtime.backends import Backend
 from ..runtime.compiler import in_parallel
+from ..runtime.launch import Kernel
 from ..show.reports import ratio
 from ..show.text import Table
 from .shared import EmulatorOption, InputOption, choose_backend, errors, output, track
@@ -41,8 +42,7 @@ FULL_WIDTH = 90
 class Findings:
     stage: Stage
     verdicts: Sequence[Verdict]
-    registers: int
-    per_mma: float | None
+    kernel: Kernel
     conflicts: int | None
 
     @property
@@ -99,9 +99,13 @@ def _examine(
         verdicts.append(judge(real, stage.bind(real, roomy), expected[real]))
         typical = replace(typical, peaked=True)
     call, counts = stage.bind(typical, replace(backend, from_ptx=False)), None if backend.is_gpu else Counts()
-    verdicts.append(judge(typical, call, typical.expect(typical.inputs()), counts=counts))
-    per_mma = disassemble(call.kernel).per_mma if "mma" in call.kernel.binary.ptx else None  # Disassembly is slow.
-    return Findings(stage, verdicts, resources(call.kernel)[0], per_mma, counts.total("conflicts") if counts else None)
+    verdicts.append(judge(typical, call, _expect(typical), counts=counts))
+    return Findings(stage, verdicts, call.kernel, counts.total("conflicts") if counts else None)
+
+
+@functools.cache
+def _expect(typical: Case) -> Sequence[Expectation]:
+    return typical.expect(typical.inputs())
 
 
 def _pass_of(stage: Stage) -> type[Attention]:
@@ -136,6 +140,7 @@ def _time(stages: Sequence[Stage], backend: Backend) -> Speeds:
 
 def _table(findings: Sequence[Findings], speeds: Speeds, backend: Backend, origin: str) -> Table:
     rows, short, peers = [], {}, {}
+    machine_code = disassemble_together([found.kernel for found in findings if "mma" in found.kernel.binary.ptx])
     for found in findings:
         stage = found.stage
         result = f"ok {max(verdict.share for verdict in found.verdicts):.0%}" if found.passed else "WRONG"
@@ -143,7 +148,8 @@ def _table(findings: Sequence[Findings], speeds: Speeds, backend: Backend, origi
             stage.part[4] if stage.part.startswith("part") else "app",
             stage.name + "*" * (stage.name in speeds.stale),
         ]
-        row += [result, found.registers, found.per_mma, *([] if backend.is_gpu else [found.conflicts])]
+        per_mma = machine_code[found.kernel].per_mma if found.kernel in machine_code else None
+        row += [result, resources(found.kernel)[0], per_mma, *([] if backend.is_gpu else [found.conflicts])]
         for case in _timed_cases(stage, backend.half_dtypes[0]):
             speed = speeds.get(stage.name, case) if is_timed(stage, case) else None
             row += [speed and speed.tflops, ratio(speed, FLASH_2)]

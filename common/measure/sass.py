@@ -5,18 +5,21 @@ They come from the compiler and from nvdisasm, so they are available for every t
 
 import functools
 import importlib.metadata
+import itertools
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..emulator.ptx import file_name, round_up
 from ..errors import FlashStepsError
 from ..runtime.backends import KB, LIMITS
+from ..runtime.compiler import WORKERS, in_parallel
 from ..runtime.launch import Kernel
 from ..runtime.storage import cached
 
@@ -31,6 +34,9 @@ _PIPES = {
     "memory": "LDSM LDS STS LDG STG LDL STL LD ST LDGSTS LDGDEPBAR LDC S2R SHFL ATOM ATOMS ATOMG RED",
 }
 _PIPE_OF = {opcode: pipe for pipe, opcodes in _PIPES.items() for opcode in opcodes.split()}
+
+_INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]+)\*/\s+(.*?)\s*(?:\(\*.*\*\))?;")
+_INSTRUCTION_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -137,14 +143,50 @@ def resources(kernel: Kernel) -> tuple[int, int]:
 
 
 def disassemble(kernel: Kernel) -> Sass:
-    listing = cached(("sass", kernel.binary.cubin), lambda: _run_nvdisasm(kernel.binary.cubin)).decode()
+    listing = _listing(kernel.binary.cubin, "--print-code", "--print-line-info-inline")
+    own_section = listing.partition(f"\n.text.{kernel.entry}:")[2].partition("\n\t.section")[0]
+    return _parse(kernel, own_section.splitlines())
+
+
+def disassemble_together(kernels: Sequence[Kernel]) -> dict[Kernel, Sass]:
+    """Many kernels, with no source lines, and with addresses in place of labels.
+
+    nvdisasm takes ten times as long to start as to read a kernel. So each core gives it many, laid end to end.
+    """
+
+    def run(batch: Sequence[Kernel]) -> dict[Kernel, Sass]:
+        codes = [_section(kernel.binary.cubin, f".text.{kernel.entry}") for kernel in batch]
+        listing = _listing(b"".join(codes), "--binary", batch[0].backend.arch.replace("sm_", "SM"))
+        lines = filter(_INSTRUCTION.match, listing.splitlines())
+        return {
+            kernel: _parse(kernel, itertools.islice(lines, len(code) // _INSTRUCTION_BYTES))
+            for kernel, code in zip(batch, codes, strict=True)
+        }
+
+    by_arch = [[kernel for kernel in kernels if kernel.backend.arch == arch] for arch in LIMITS]
+    batches = [alike[first::WORKERS] for alike in by_arch for first in range(min(len(alike), WORKERS))]
+    return {kernel: sass for batch in in_parallel(run, batches) for kernel, sass in batch.items()}
+
+
+def _section(cubin: bytes, name: str) -> bytes:
+    """A cubin is an ELF file. Its header locates a table of sections, one of which holds their names."""
+    table, entry_bytes, count, names = struct.unpack_from("<40xQ10xHHH", cubin)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + i * entry_bytes) for i in range(count)]
+    return next(
+        cubin[start : start + size]
+        for name_at, start, size in sections
+        if cubin.startswith(name.encode() + b"\0", sections[names][1] + name_at)
+    )
+
+
+def _parse(kernel: Kernel, listing: Iterable[str]) -> Sass:
     rows: list[tuple[str, int]] = []
     labels: dict[str, int] = {}
     line, fresh = 0, True
-    own_section = listing.partition(f"\n.text.{kernel.entry}:")[2].partition("\n\t.section")[0]
-    for text in own_section.splitlines():
-        if match := re.match(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*(?:\(\*.*\*\))?;", text):
-            rows.append((match[1], line))
+    for text in listing:
+        if match := _INSTRUCTION.match(text):
+            labels[hex(int(match[1], 16))] = len(rows)
+            rows.append((match[2], line))
             fresh = True
         elif match := re.match(r"(\.L_\w+):", text):
             labels[match[1]] = len(rows)
@@ -157,7 +199,7 @@ def disassemble(kernel: Kernel) -> Sass:
 
     def parse(text: str, line: int) -> SassInstruction:
         guard, opcode = re.findall(r"^(?:@(\S+)\s+)?(\S+)", text)[0]
-        label = re.search(r"\.L_\w+", text) if opcode.startswith("BRA") else None
+        label = re.search(r"\.L_\w+|0x\w+$", text) if opcode.startswith("BRA") else None
         return SassInstruction(text, opcode, guard, line, labels[label[0]] if label else None)
 
     instructions = [parse(*row) for row in rows]
@@ -166,15 +208,15 @@ def disassemble(kernel: Kernel) -> Sass:
     return Sass(kernel.backend.arch, *resources(kernel), kernel.smem_bytes, kernel.launch.threads, tuple(instructions))
 
 
-def _run_nvdisasm(cubin: bytes) -> bytes:
+def _listing(code: bytes, *options: str) -> str:
+    return cached(("sass", options, code), lambda: _run_nvdisasm(code, options)).decode()
+
+
+def _run_nvdisasm(code: bytes, options: Sequence[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        run = subprocess.run(
-            [_find_nvdisasm(), "--print-code", "--print-line-info-inline", "--no-dataflow", path],
-            capture_output=True,
-            check=False,
-        )
+        path.write_bytes(code)
+        run = subprocess.run([_find_nvdisasm(), *options, "--no-dataflow", path], capture_output=True, check=False)
     if run.returncode:
         raise FlashStepsError(
             f"nvdisasm failed ({run.stderr.decode().strip()}). Upgrade the package nvidia-cuda-nvdisasm."

@@ -5,6 +5,7 @@ own, and leaves headers out of its cache key.
 """
 
 import functools
+import gc
 import multiprocessing
 import os
 import re
@@ -20,7 +21,8 @@ from .storage import cached
 
 _OPTIONS = ("-std=c++20", "--ptxas-options=-v")
 _MOST_LOG_LINES = 20
-_MOST_WORKERS = 16
+
+WORKERS = min(os.cpu_count() or 1, 16)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -63,14 +65,17 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], proce
 
     The emulator holds that lock, so long work on it asks for `processes`.
     """
-    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
-    pool = (
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) if processes else ThreadPoolExecutor(workers)
-    )
+    pool = _process_pool() if processes else ThreadPoolExecutor(WORKERS)
     try:
         yield from pool.map(function, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _process_pool() -> ProcessPoolExecutor:
+    """A decoded kernel is many small objects that never die, so the workers seldom look for garbage."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers already fill the cores.
+    return ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn"), gc.set_threshold, (100_000,))
 
 
 def _compile(source: Source, options: tuple[str, ...]) -> bytes:

@@ -49,12 +49,14 @@ class Kernel:
         self.binary = compile_source(source, arch + "a" * source.needs_hopper, defines, backend.line_info)
         self._select(entry, "launch")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, or a kernel that is sent to another process, loads its code afresh."""
+        return {name: value for name, value in vars(self).items() if name not in ("program", "function")}
+
     @functools.cache  # noqa: B019 (Kernels are cached for the life of the process in any case.)
     def sibling(self, entry: str) -> "Kernel":
         """Another kernel of the same compiled file. Its Launch is called `<entry>_launch`."""
         other = copy.copy(self)
-        for cached in ("program", "function"):
-            vars(other).pop(cached, None)
         other._select(entry, f"{entry}_launch")
         return other
 
