@@ -1,5 +1,6 @@
 """One suite for every machine: kernels run on the GPU where there is one, and on the emulator where not."""
 
+import gc
 import os
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers already fill the cores.
@@ -33,6 +34,13 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
         if (stage := _stage_of(item)) and not stage.where(default_backend()).is_gpu:
             pytest.skip(f"{stage.name} is not built for this GPU.")
+
+
+def pytest_runtest_logfinish():
+    """Decoded kernels are cached, and add up to millions of objects. This keeps the collector from walking them."""
+    if why_no_gpu():  # What is frozen and then dies in a cycle is never freed, and on a GPU it could hold tensors.
+        gc.collect()
+        gc.freeze()
 
 
 def _stage_of(item):
