@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from common.emulator import Counts
 from common.ladder.backward import Backward
 from common.ladder.forward import Forward
 from common.ladder.table import ROOT, all_stages, find_stage
@@ -67,6 +68,18 @@ def first_report(broken, case):
     """What the judge or the emulator says of a stage, in either order of threads, with two SMs."""
     verdicts = (check(broken, case, replace(emulator(), sm_count=2), reverse) for reverse in (False, True))
     return next((str(verdict) for verdict in verdicts if not verdict.passed), "nothing was noticed")
+
+
+def counts_of(stage, case):
+    """The emulator's counts. Unlike `profile`, this needs no machine code."""
+    stage.bind(stage.adapt(case, emulator()), emulator()).emulate(counts := Counts())
+    return counts
+
+
+def built(stage, arch):
+    """The kernel of the stage's typical case, with its machine code."""
+    backend = replace(emulator(arch), from_ptx=False)
+    return stage.bind(stage.adapt(stage.operation.typical("bf16"), backend), backend).kernel
 
 
 def normal(*shape, seed=0):

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BACKWARD, draw_case, each, first_report, normal, run_right
+from support import BACKWARD, counts_of, draw_case, each, first_report, normal, run_right
 
 from common.ladder.backward import Backward
 from common.ladder.reference import Gradients, Scores, attention
 from common.ladder.table import find_stage
 from common.measure.judge import check
-from common.measure.profile import profile
 from common.measure.samples import load_sample
 from common.measure.sass import disassemble, mix
 from common.runtime.backends import emulator
@@ -155,9 +154,7 @@ def test_the_code_for_older_cards(arch, head_dim, backend):
 @each(LIBRARY)
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_no_bank_conflicts(stage, head_dim):
-    counts = profile(
-        stage, case=replace(Backward.typical("bf16"), q_length=128, kv_length=128, head_dim=head_dim)
-    ).counts
+    counts = counts_of(stage, replace(Backward.typical("bf16"), q_length=128, kv_length=128, head_dim=head_dim))
     assert counts.total("wavefronts") > 0 and counts.total("conflicts") == 0
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import each, run_right
+from support import counts_of, each, run_right
 
 from common.errors import InputError, KernelError, UnsupportedError
 from common.ladder.cache import choose_splits
@@ -211,7 +211,7 @@ def test_no_bank_conflicts_and_no_spills(head_dim):
 
 def test_a_group_reads_its_keys_once_and_a_window_only_its_own():
     def copies(**changes):
-        return profile(PACKED, case=replace(Decode.typical("bf16"), **changes)).counts.total("instructions", "cp.async")
+        return counts_of(PACKED, replace(Decode.typical("bf16"), **changes)).total("instructions", "cp.async")
 
     assert copies(heads=1) == copies(heads=16) == copies(heads=32) // 2 == 2 * 1024 * 256 // 512
     assert copies(window=(127, 0)) == copies() // 8

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BACKWARD, FINISHED, each, run_right
+from support import BACKWARD, FINISHED, counts_of, each, run_right
 
 from common.emulator import Counts
 from common.errors import UnsupportedError
@@ -26,7 +26,7 @@ def small(stage, **changes):
 
 
 def products(stage, case):
-    stage.bind(case, emulator()).emulate(counts := Counts())
+    counts = counts_of(stage, case)
     return counts.total("instructions", "mma") + counts.total("instructions", "wgmma")
 
 

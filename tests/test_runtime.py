@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from support import built
 
 from common.errors import UnsupportedError
 from common.ladder.forward import Forward
@@ -135,10 +136,7 @@ def test_kernels_disassembled_together_have_the_code_that_each_has_alone(monkeyp
 
     monkeypatch.setattr("common.measure.sass.WORKERS", 1)
     wanted = [("part8", arch) for arch in backends.LIMITS] + [("part9", "sm_90"), ("appendix_fp8", "sm_90")]
-    kernels = []
-    for name, arch in wanted:
-        stage, backend = find_stage(name), replace(backends.emulator(arch), from_ptx=False)
-        kernels.append(stage.bind(stage.adapt(stage.operation.typical("bf16"), backend), backend).kernel)
+    kernels = [built(find_stage(name), arch) for name, arch in wanted]
     together = disassemble_together(kernels)
     for kernel in kernels:
         assert outline(together[kernel]) == outline(disassemble(kernel))

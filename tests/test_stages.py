@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ATTENTION, STAGES, draw_case, each, run_right
+from support import ATTENTION, STAGES, built, counts_of, draw_case, each, run_right
 
 from common.ladder.forward import Forward
 from common.ladder.table import ROOT, TABLE, find_stage
 from common.measure.judge import awkward_cases, check
-from common.measure.profile import machine_code, profile
+from common.measure.profile import profile
 from common.measure.samples import load_sample
-from common.measure.sass import mix
+from common.measure.sass import Sass, disassemble_together, mix, resources
 from common.runtime.arrays import download
-from common.runtime.backends import emulator
+from common.runtime.backends import LIMITS, emulator
 
 TENSOR_CORES = [stage for stage in ATTENTION if stage.part != "part1_intro"]
 REWRITES = {"tensor_cores", "tma_wgmma", "backward_wgmma"}
@@ -63,12 +63,22 @@ def test_either_thread_order_gives_the_same_bits_and_no_hazard(stage):
 
 @pytest.mark.parametrize(("stage", "arch"), [pytest.param(s, a, id=f"{s.name}-{a}") for s in STAGES for a in s.targets])
 def test_builds_for_each_target_and_fits_it(stage, arch):
-    sass = machine_code(stage, arch)
-    assert sass.blocks_per_sm >= 1
-    if stage in TENSOR_CORES and not stage.source.needs_hopper:
-        loop = mix(sass.main_loop)
-        assert loop["HMMA"] and loop["LDSM"]
-        assert bool(mix(sass.instructions)["LDGSTS"]) == (arch != "sm_75")
+    kernel = built(stage, arch)
+    assert Sass(arch, *resources(kernel), kernel.smem_bytes, kernel.launch.threads, ()).blocks_per_sm >= 1
+
+
+@pytest.mark.parametrize("arch", LIMITS)
+def test_the_machine_code_for_each_target(arch):
+    """All stages are read at once, since nvdisasm is slow to start."""
+    kernels = {stage: built(stage, arch) for stage in STAGES if arch in stage.targets}
+    machine_code = disassemble_together(list(kernels.values()))
+    for stage, kernel in kernels.items():
+        sass = machine_code[kernel]
+        assert mix(sass.instructions)["EXIT"], stage.name
+        if stage in TENSOR_CORES and not stage.source.needs_hopper:
+            loop = mix(sass.main_loop)
+            assert loop["HMMA"] and loop["LDSM"], stage.name
+            assert bool(mix(sass.instructions)["LDGSTS"]) == (arch != "sm_75"), stage.name
 
 
 @each([stage for stage in STAGES if "sm_75" in stage.targets])
@@ -83,9 +93,7 @@ def test_the_sm_75_code_path(stage, backend):
 @each([stage for stage in TENSOR_CORES if stage.name != "tensor_cores"])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_no_bank_conflicts_from_part_4_on(stage, head_dim):
-    counts = profile(
-        stage, case=replace(Forward.typical("bf16"), q_length=128, kv_length=128, head_dim=head_dim)
-    ).counts
+    counts = counts_of(stage, replace(Forward.typical("bf16"), q_length=128, kv_length=128, head_dim=head_dim))
     assert counts.total("wavefronts") > 0
     assert counts.total("conflicts") == 0
 
