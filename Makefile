@@ -13,7 +13,7 @@ run: $(INSTALLED)
 
 # Kernels run on the GPU if there is one, and on the emulator if not.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab part1_intro/notebook.ipynb
