@@ -84,7 +84,8 @@ class Program:
                 return self.check_for_deadlock(batch)
             batch.pc, batch.active = turn
             step = self.steps[batch.pc]
-            if not (group := self.participants(batch, step)):
+            everyone = step.guard is None and step.members is None
+            if not (group := batch.active if everyone else self.participants(batch, step)):
                 continue
             batch.active = group
             if counts is not None:

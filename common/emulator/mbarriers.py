@@ -37,9 +37,8 @@ class MBarriers:
             self.pending[at] -= 1
             self.bytes[at] += expected_bytes[first]
             self.end_phases()
-            threads, blocks, numbers, expected_bytes = (
-                np.delete(x, first) for x in (threads, blocks, numbers, expected_bytes)
-            )
+            rest = np.delete(np.arange(len(threads)), first)
+            threads, blocks, numbers, expected_bytes = threads[rest], blocks[rest], numbers[rest], expected_bytes[rest]
 
     def deliver(self, thread: np.ndarray, address: np.ndarray, count: int) -> tuple[int, int]:
         """A copy's bytes land. Returns the clock and the stamp that a reader must have seen."""

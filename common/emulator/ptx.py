@@ -5,7 +5,7 @@ import math
 import re
 import struct
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -58,7 +58,8 @@ class Site:
         return f"{self.file}:{self.lines[0]}" + (f" (from line {callers})" if callers else "")
 
 
-class Instruction(NamedTuple):
+@dataclass(slots=True)
+class Instruction:
     opcode: str
     operands: tuple[Operand, ...]
     guard: Register | None

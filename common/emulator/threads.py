@@ -17,7 +17,7 @@ from .ptx import TYPES, Address, Operand, Register, Symbol, as_type
 from .scheduler import Scheduler
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Access:
     """A checked access by some of the active threads to one state space."""
 
@@ -155,7 +155,7 @@ class Threads:
                 inside = window == WINDOWS[name] if name in WINDOWS else ~np.isin(window, list(WINDOWS.values()))
                 yield from self.accesses(name, addresses - WINDOWS.get(name, 0), width, writing, inside)
             return
-        rows = slice(None) if only is None or only.all() else only
+        rows = slice(None) if only is None or np.count_nonzero(only) == len(only) else only
         threads, addresses = self.active.ids[rows], addresses[rows]
         if not len(threads):
             return

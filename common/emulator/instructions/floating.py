@@ -50,7 +50,7 @@ def fused_multiply_add(
     t: Threads, d: Operand, a: Operand, b: Operand, c: Operand, *, mode: str, ftz: str | None, sat: str | None
 ) -> None:
     """a * b + c with one rounding. FP64 holds the product of two FP32 values exactly."""
-    x, y, z = (flush(t.read(operand, "f32"), ftz) for operand in (a, b, c))
+    x, y, z = flush(t.read(a, "f32"), ftz), flush(t.read(b, "f32"), ftz), flush(t.read(c, "f32"), ftz)
     t.write(d, saturate(flush(_round_sum(np.multiply(x, y, dtype=np.float64), z, mode), ftz), sat))
 
 

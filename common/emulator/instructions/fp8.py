@@ -5,11 +5,11 @@ import numpy as np
 from ..group import WARP
 from ..ptx import Operand
 from ..threads import Threads
-from .matrix import operand_from_fragments
+from .matrix import by_register, operand_from_fragments
 from .registry import instruction, whole_warp
 from .rounding import to_e4m3
 from .tma import CHUNK_BYTES
-from .wgmma import by_register, read_accumulator, read_matrix, require_warpgroups, write_accumulator
+from .wgmma import read_accumulator, read_matrix, require_warpgroups, write_accumulator
 
 FRACTION_BITS = 13
 

@@ -56,20 +56,23 @@ def multiply(t: Threads, d: Operand, a: Operand, b: Operand, c: Operand, *, type
     top and then bottom. A card truncates its sums where this rounds, so the last bits can differ.
     """
     t.require_whole_warps()
-    warps = t.active.size // WARP
     A, B = operand_from_fragments(t, a, type, height=2), operand_from_fragments(t, b, type, height=1)
-    product = (A @ B.swapaxes(1, 2)).reshape(warps, 2, WARP, 2)  # [warp, fragment, lane, element]
-    sums = [
-        t.read_each(addend, "f32") + product[:, i // 2, :, i % 2].reshape(-1) for i, addend in enumerate(elements_of(c))
-    ]
+    product = by_register(A @ B.swapaxes(1, 2))
+    sums = [t.read(addend, "f32") + values for addend, values in zip(elements_of(c), product, strict=True)]
     for register, values in zip(elements_of(d), sums, strict=True):
         t.write(register, values)
 
 
 def operand_from_fragments(t: Threads, registers: Operand, type: str, height: int) -> np.ndarray:
     """Each warp's matrix in FP32, from fragments that fill columns `height` fragments tall."""
-    fragments = elements_of(registers)
-    pairs = np.empty((t.active.size // WARP, height, 8, len(fragments) // height, 4), np.uint32)
-    for i, register in enumerate(fragments):
-        pairs[:, i % height, :, i // height] = t.read_each(register, "b32").reshape(-1, 8, 4)
-    return widen(pairs.view(np.uint16), type).reshape(len(pairs), 8 * height, -1)
+    pairs, warps = (
+        np.array([t.read_each(register, "b32") for register in elements_of(registers)]),
+        t.active.size // WARP,
+    )
+    rows = pairs.view(f"V{ROW_BYTES}").reshape(-1, height, warps, 8)  # [across, down, warp, row]
+    return widen(rows.transpose(2, 1, 3, 0).copy().view(np.uint16), type).reshape(warps, 8 * height, -1)
+
+
+def by_register(D: np.ndarray) -> np.ndarray:
+    """From each warp's 16 rows to [registers, threads]. Every 8 columns take four registers."""
+    return D.reshape(len(D), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, len(D) * WARP)

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ...errors import UnsupportedError
 from ..ptx import Instruction, Operand, Register, Site
@@ -24,7 +24,8 @@ class Definition:
     shared_width: Callable[..., int] | None
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """An instruction that is ready to execute."""
 
     opcode: str

@@ -10,7 +10,7 @@ from ...errors import UnsupportedError
 from ..group import WARP, Fault
 from ..ptx import Operand, Register
 from ..threads import Threads, elements_of
-from .matrix import operand_from_fragments
+from .matrix import by_register, operand_from_fragments
 from .registry import instruction, whole_warp
 from .rounding import widen
 from .tma import CHUNK_BYTES, ROW_BYTES, swizzled
@@ -64,11 +64,6 @@ def require_warpgroups(t: Threads) -> None:
     t.require_whole_warps()
     if t.hazards.warps % 4:
         raise Fault(t.active.ids[0], "wgmma needs whole warpgroups of 128 threads")
-
-
-def by_register(D: np.ndarray) -> np.ndarray:
-    """From each warp's 16 rows to [registers, threads]."""
-    return D.reshape(len(D), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, len(D) * WARP)
 
 
 def read_accumulator(t: Threads, d: Operand) -> np.ndarray:
