@@ -8,18 +8,23 @@ import cupy
 from common.ladder.delta import DeltaChunks
 from common.ladder.table import find_stage
 from common.measure.judge import awkward_cases, check_all
-from common.runtime.backends import gpu
+from common.runtime.backends import default_backend
+
+# This must come before any other use of CUDA. cuda.bindings starts by asking the driver for functions that it may
+# lack, and once CUDA is running, memcheck counts each refusal as an error.
+card = default_backend()
+assert card.is_gpu
 
 # Without CuPy's pool each tensor is an allocation of its own, whose bounds the sanitizer knows.
 cupy.cuda.set_allocator(None)
 
 # On a whole card, a persistent block would get one small job and never reuse its shared memory.
-two_sms = replace(gpu(), sm_count=2)
+two_sms = replace(card, sm_count=2)
 
 for stage in map(find_stage, sys.argv[1:]):
     cases = list(awkward_cases(stage, two_sms))
     if stage.operation is DeltaChunks:  # Many heads make it take its wide blocks.
-        cases.append(DeltaChunks(length=257, heads=gpu().sm_count // 2 + 1, key_dim=64, value_dim=64))
+        cases.append(DeltaChunks(length=257, heads=card.sm_count // 2 + 1, key_dim=64, value_dim=64))
     for verdict in check_all(stage, cases, two_sms):
         assert verdict.passed, f"{stage.name}: {verdict}"
     print(f"{stage.name} is right on {len(cases)} cases")
