@@ -11,7 +11,7 @@ from ..runtime.argument import Argument
 from ..runtime.arrays import DTYPES, Array
 from ..runtime.compiler import in_parallel
 from ..runtime.launch import Call, Grid
-from ..runtime.tensor_maps import mappable
+from ..runtime.tensor_maps import WARP_ROWS, mappable
 from . import problem, reference
 from .attention import THREE_LENGTHS, Attention, JudgedHead
 from .operation import Build, Expectation, Piece, normal_values
@@ -23,7 +23,6 @@ ALLOWANCE = 3.0
 _CANCELLED_SCALE = 2.0**-6
 
 _PADDED_ROWS = 128  # as in common/cuda/gradients.cuh
-_RESULT_BOX_ROWS = 16
 _ROWS_AT_ONCE = 1024
 
 
@@ -114,7 +113,7 @@ class Backward(Attention):
             argument.tensor(name)
         for name in ("d_lse", "lse2", "delta", "dQ_sum", "turns", "counter"):
             argument.pointer(name)
-        boxes = (launch.block_q, ("Q", "dO")), (launch.block_kv, ("K", "V")), (_RESULT_BOX_ROWS, ("dK", "dV"))
+        boxes = (launch.block_q, ("Q", "dO")), (launch.block_kv, ("K", "V")), (WARP_ROWS, ("dK", "dV"))
         if uses_tma:
             for box_rows, names in boxes:
                 for name in names:

@@ -10,13 +10,10 @@ from ..runtime.argument import Argument
 from ..runtime.arrays import Array
 from ..runtime.launch import Call
 from ..runtime.source import Source
-from ..runtime.tensor_maps import mappable
+from ..runtime.tensor_maps import WARP_ROWS, mappable
 from . import problem, reference
 from .attention import Attention
 from .operation import Build, Expectation
-
-O_BOX_ROWS = 16
-"""Each warp of a Hopper kernel stores its own rows of O."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ class Forward(Attention):
         if uses_tma:
             k, v = "KV" if self.kv_length else ("no keys", "no keys")
             argument.pointer("counter")
-            for name, rows in (("Q", launch.block_q), (k, launch.block_kv), (v, launch.block_kv), ("O", O_BOX_ROWS)):
+            for name, rows in (("Q", launch.block_q), (k, launch.block_kv), (v, launch.block_kv), ("O", WARP_ROWS)):
                 argument.tensor_map(name, rows, self.is_ragged and name != "no keys")
         if takes_ragged:
             problem.pack_sequences(self, argument)

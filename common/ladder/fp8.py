@@ -13,9 +13,9 @@ from ..runtime.argument import Argument
 from ..runtime.arrays import DTYPES, Array
 from ..runtime.launch import Call, Grid, Launch
 from ..runtime.source import Source
+from ..runtime.tensor_maps import WARP_ROWS
 from . import fp8_reference, problem, reference
 from .attention import Attention
-from .forward import O_BOX_ROWS
 from .fp8_reference import BLOCK, KEY_ORDER, Quantised, in_blocks
 from .operation import Build, Expectation, Piece, ranges
 
@@ -110,7 +110,7 @@ class Fp8Attention(Attention):
         """An Fp8Problem, of common/cuda/quantised.cuh."""
         argument = Argument({**arrays, **{f"{name}8": _rows_before_heads(arrays[f"{name}8"]) for name in "QKV"}})
         problem.pack_problem(self, argument).pointer("counter")
-        for name, rows in (("Q8", block_q), ("K8", BLOCK), ("V8", self.head_dim), ("O", O_BOX_ROWS)):
+        for name, rows in (("Q8", block_q), ("K8", BLOCK), ("V8", self.head_dim), ("O", WARP_ROWS)):
             argument.tensor_map(name, rows)
         for name in "QKV":
             argument.pointer(f"{name}8").pointer(f"{name}_scales").values("i", self.tiles(name))

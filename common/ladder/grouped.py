@@ -13,12 +13,12 @@ from ..errors import InputError
 from ..runtime.argument import Argument
 from ..runtime.arrays import DTYPES, Array, aligned_empty
 from ..runtime.launch import Call
+from ..runtime.tensor_maps import WARP_ROWS
 from .attention import sample
 from .fp8_reference import BLOCK
 from .operation import Build, Case, Expectation
 from .product import as_one_head
 
-_C_BOX_ROWS = 16
 _FILLING = 0x7000  # Parts of the padding of C are never written, so it starts as a large number, not as NaN.
 _JUDGED, _MOST_JUDGED_FLOPS = 48, 2**31
 _POOL = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -88,7 +88,7 @@ class Grouped(Case):
         argument = Argument({**inputs, **{name: as_one_head(x) for name, x in matrices.items()}})
         argument.pointer("sizes").pointer("A_scales").pointer("B_scales")
         argument.values("iii", len(self.sizes), a.shape[0], b.shape[0])
-        argument.tensor_map("A", launch.block_q).tensor_map("B", launch.block_kv).tensor_map("C", _C_BOX_ROWS)
+        argument.tensor_map("A", launch.block_q).tensor_map("B", launch.block_kv).tensor_map("C", WARP_ROWS)
         tiles = sum(math.ceil(m / launch.block_q) * math.ceil(n / launch.block_kv) for m, n, _ in self.sizes)
         return Call.of(kernel, min(tiles, launch.blocks_per_sm * kernel.backend.sm_count), argument, inputs, outputs)
 

@@ -40,10 +40,10 @@ def torch_is_watching(q: Any, k: Any, v: Any) -> bool:
 
 def refuse_derivatives(torch: Any, arrays: Mapping[str, Any], names: Mapping[str, str], call: str, remedy: str) -> None:
     """For a call that has none. `names` are the caller's names for the arrays, and `remedy` is that for a gradient."""
-    wants_gradients, forward_ad = torch.is_grad_enabled(), torch.autograd.forward_ad
-    for name, x in arrays.items() if wants_gradients else ():
-        if getattr(x, "requires_grad", False):
+    forward_ad = torch.autograd.forward_ad
+    wants_gradients, wants_tangents = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    for name, x in arrays.items():
+        if wants_gradients and getattr(x, "requires_grad", False):
             raise UnsupportedError(f"{names[name]} requires a gradient, and {call} has none. {remedy}")
-    for name, x in arrays.items() if forward_ad._current_level >= 0 else ():
-        if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+        if wants_tangents and isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
             raise UnsupportedError(f"{names[name]} has a tangent, and {call} has no derivatives. Detach it.")

@@ -12,6 +12,9 @@ PANEL_COLUMNS = 64
 MOST_BOX_ROWS = 256
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 
+WARP_ROWS = 16
+"""The box of every result that TMA stores, since each warp stores its own rows."""
+
 
 def mappable(array: Array) -> Array:
     """Beyond being aligned, TMA wants each stride that matters to be positive and below 2^40, or else a copy."""

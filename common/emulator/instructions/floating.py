@@ -95,7 +95,8 @@ def _round_sum(x: np.ndarray, y: np.ndarray, mode: str | None) -> np.ndarray:
     """x + y, rounded once to FP32."""
     total = x + y
     # Rounding to FP64 first does harm only where it lands exactly between two FP32 values.
-    if mode != "rn" or np.count_nonzero(total.view(np.int64) & (1 << 29) - 1 == 1 << 28):
+    dropped = total.view(np.int64) & (2**29 - 1)  # the bits that FP32 lacks
+    if mode != "rn" or np.count_nonzero(dropped == 2**28):
         total = sticky_sum(x, y.astype(np.float64))
     if mode == "rm":  # An exact cancellation gives -0 in this mode alone.
         total = np.where(total == 0, -(-x - y), total)

@@ -65,10 +65,8 @@ def multiply(t: Threads, d: Operand, a: Operand, b: Operand, c: Operand, *, type
 
 def operand_from_fragments(t: Threads, registers: Operand, type: str, height: int) -> np.ndarray:
     """Each warp's matrix in FP32, from fragments that fill columns `height` fragments tall."""
-    pairs, warps = (
-        np.array([t.read_each(register, "b32") for register in elements_of(registers)]),
-        t.active.size // WARP,
-    )
+    warps = t.active.size // WARP
+    pairs = np.array([t.read_each(register, "b32") for register in elements_of(registers)])
     rows = pairs.view(f"V{ROW_BYTES}").reshape(-1, height, warps, 8)  # [across, down, warp, row]
     return widen(rows.transpose(2, 1, 3, 0).copy().view(np.uint16), type).reshape(warps, 8 * height, -1)
 
